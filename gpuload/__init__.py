@@ -1,0 +1,1 @@
+"""A GPU-native data loader for medical imaging."""

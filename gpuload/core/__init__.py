@@ -1,0 +1,1 @@
+"""Images, errors, sizes and keyed randomness: what every other layer shares."""

@@ -1,0 +1,45 @@
+"""Byte sizes as people type and read them."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from numbers import Real
+
+Size = int | float | str
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|(?:([kmgt])(i?))?b?)\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A number of bytes, or a share of a total that is known only once the device is chosen."""
+
+    amount: float
+    is_share: bool = False
+
+    @classmethod
+    def parse(cls, size: Size, name: str) -> Budget:
+        if isinstance(size, Real) and not isinstance(size, bool) and math.isfinite(size):
+            if size >= 0 and size == int(size):
+                return cls(int(size))
+        elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+            number, unit, prefix, binary = match.groups()
+            if unit != "%":
+                power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+                return cls(round(float(number) * (1024 if binary else 1000) ** power))
+            if float(number) <= 100:
+                return cls(float(number) / 100, is_share=True)
+        raise ValueError(f"{name} must be whole bytes or text such as '8GB', '512MiB' or '40%', got {size!r}")
+
+    def of(self, total: int) -> int:
+        return int(self.amount * total if self.is_share else self.amount)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
