@@ -1,0 +1,37 @@
+"""Affines as readers hand them on: voxel indices to RAS+ millimetres, always invertible."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gpuload.core.errors import DataError
+
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+# Grids closer than this many voxels are one grid.
+SAME_GRID = 0.01
+
+
+def checked_affine(matrix: ArrayLike, spatial_shape: Sequence[int]) -> NDArray[np.float64]:
+    affine = np.array(matrix, np.float64)
+    if not np.isfinite(affine).all():
+        raise DataError("the header's voxel-to-world matrix holds NaN or infinity")
+    axes = affine[:3, :3]
+    for axis in range(3):
+        # Writers of single slices often leave the step to the next slice at zero.
+        if (axis >= len(spatial_shape) or spatial_shape[axis] == 1) and not axes[:, axis].any():
+            normal = np.cross(axes[:, axis - 2], axes[:, axis - 1])
+            axes[:, axis] = normal / np.linalg.norm(normal) if normal.any() else np.eye(3)[axis]
+    if abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=0).prod():
+        raise DataError("the header's voxel-to-world matrix is singular: a spacing is zero, or two axes are parallel")
+    return affine
+
+
+def grid_distance(first: NDArray[np.float64], second: NDArray[np.float64], spatial_shape: Sequence[int]) -> float:
+    """How far apart two affines put any voxel, in voxels of the first."""
+    lengths = (*spatial_shape, 1, 1)[:3]
+    corners = np.array(list(itertools.product(*[(0, length - 1) for length in lengths], [1]))).T
+    return float(np.abs(np.linalg.solve(first, second @ corners) - corners).max())

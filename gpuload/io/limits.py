@@ -1,0 +1,40 @@
+"""The cap on one image's decoded size, which stops a wrong header from taking all the memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import psutil
+
+from gpuload.core.errors import DataError
+from gpuload.core.sizes import Budget, format_size
+
+SETTING = "GPULOAD_MAX_IMAGE_SIZE"
+# Deflate cannot shrink data by more than this factor, so a claim beyond it is false whatever the limit is.
+BEST_DEFLATE_RATIO = 1032
+
+
+def size_limit() -> int:
+    return _parse_limit(os.environ.get(SETTING) or "8GiB")
+
+
+@functools.cache
+def _parse_limit(text: str) -> int:
+    return Budget.parse(text, SETTING).of(psutil.virtual_memory().total)
+
+
+def check_size(size: int) -> None:
+    """Refuses an image of `size` decoded bytes. Readers call it before they allocate."""
+    if size > (limit := size_limit()):
+        raise DataError(
+            f"the header describes {format_size(size)} of voxels, over the limit of {format_size(limit)}. "
+            f"If the file is sound, raise the limit with the environment variable {SETTING}"
+        )
+
+
+def too_short(claimed: int, held: int, *, at_most: bool = False) -> DataError:
+    return DataError(
+        f"the header describes {claimed:,} bytes of voxels but the file holds {'at most ' if at_most else ''}"
+        f"{max(held, 0):,}: it is truncated, or the header is wrong"
+    )

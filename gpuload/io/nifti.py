@@ -1,0 +1,125 @@
+"""NIfTI-1, NIfTI-2, Analyze and MGH. nibabel parses the header; the voxels bypass it."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+from typing import Any
+
+import nibabel
+import numpy as np
+from nibabel.freesurfer import mghformat
+from numpy.typing import NDArray
+
+from gpuload.core.errors import DataError
+from gpuload.core.image import StoredImage
+from gpuload.io.geometry import checked_affine
+from gpuload.io.scaling import scales_to_whole_numbers
+from gpuload.io.streams import VoxelStream
+
+# nibabel's header classes have no type annotations.
+_NIFTI1: Any = nibabel.Nifti1Header
+_NIFTI2: Any = nibabel.Nifti2Header
+_ANALYZE: Any = nibabel.Spm2AnalyzeHeader
+_MGH: Any = mghformat.MGHHeader
+
+_PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
+_CIFTI_INTENTS = range(3000, 3100)
+# nibabel reports each harmless repair of a header on stderr. A logger outside the hierarchy takes those reports.
+_REPAIRS = logging.Logger("header repairs", logging.CRITICAL + 1)
+
+
+def decode(path: str) -> StoredImage:
+    header_path, voxels_path = _halves(path)
+    with VoxelStream(header_path) as stream:
+        header = _read_header(stream, path)
+        shape, dtype = _layout(header)
+        offset = int(header.get_data_offset())
+        if voxels_path == header_path:
+            stored = stream.read_voxels(max(offset, getattr(header, "single_vox_offset", 0)), shape, dtype)
+        else:
+            with VoxelStream(voxels_path, gzipped=None if voxels_path.lower().endswith(".gz") else False) as second:
+                stored = second.read_voxels(offset, shape, dtype)
+                second.verify_checksum()
+        stream.verify_checksum()
+
+    affine = _affine(header, header_path, shape[:3])
+    channels = stored.reshape((*shape[:3], -1), order="F")
+    if dtype.names:  # RGB or RGBA, to which scaling does not apply
+        colours = channels.T.view(np.uint8).reshape((*channels.T.shape, -1)).T
+        return StoredImage(np.moveaxis(colours, -1, 0).reshape((-1, *shape[:3])), affine, "last")
+    slope, intercept = header.get_slope_inter()
+    slope, intercept = 1.0 if slope is None else float(slope), float(intercept or 0)
+    whole = scales_to_whole_numbers(stored, slope, intercept)
+    return StoredImage(np.moveaxis(channels, -1, 0), affine, "last" if shape[3:] else "none", slope, intercept, whole)
+
+
+def files(path: str) -> list[str]:
+    header_path, voxels_path = _halves(path)
+    if header_path == voxels_path:
+        return [path]
+    return [header_path, voxels_path, *filter(None, [_spm_matrix_file(header_path)])]
+
+
+def size_hint(path: str) -> int:
+    with VoxelStream(_halves(path)[0]) as stream:
+        shape, dtype = _layout(_read_header(stream, path))
+    return math.prod(shape) * dtype.itemsize
+
+
+def _halves(path: str) -> tuple[str, str]:
+    """The files of the header and of the voxels, which are the same file except in a .hdr/.img pair."""
+    if not (match := _PAIR_SUFFIX.search(path)):
+        return path, path
+    is_header = match[1].lower() == "hdr"
+    stem, wanted = path[: match.start()], ".img" if is_header else ".hdr"
+    endings = [wanted + ".gz", wanted] if match[2] else [wanted, wanted + ".gz"]
+    for ending in endings + [ending.upper() for ending in endings]:
+        if os.path.isfile(other := stem + ending):
+            return (path, other) if is_header else (other, path)
+    os.stat(path)  # when both halves are missing, that is the fault to report
+    raise DataError(f"this is one half of a pair, and {os.path.basename(stem)}{wanted} is not beside it")
+
+
+def _read_header(stream: VoxelStream, path: str) -> Any:
+    if path.lower().endswith((".mgz", ".mgh", ".mgh.gz")):
+        block = stream.read(mghformat.DATA_OFFSET)
+        if len(block) < mghformat.DATA_OFFSET or int.from_bytes(block[:4], "big") != 1:
+            raise DataError("it does not start with an MGH header")
+        return _MGH(block[: mghformat.header_dtype.itemsize])
+
+    block = stream.read(_NIFTI1.sizeof_hdr)
+    if _NIFTI2.sizeof_hdr in (int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")):
+        block += stream.read(_NIFTI2.sizeof_hdr - len(block))
+    kinds = [_NIFTI2, _NIFTI1, _ANALYZE] if _PAIR_SUFFIX.search(path) else [_NIFTI2, _NIFTI1]
+    for kind in kinds:
+        if kind.may_contain_header(block):
+            header = kind(block, check=False)
+            header.check_fix(logger=_REPAIRS, error_level=logging.ERROR)
+            return header
+    raise DataError("it does not start with a NIfTI header")
+
+
+def _layout(header: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if isinstance(header, _NIFTI1) and int(header["intent_code"]) in _CIFTI_INTENTS:
+        raise DataError("it is a CIFTI matrix, not a grid of voxels")
+    return tuple(int(length) for length in header.get_data_shape()), header.get_data_dtype()
+
+
+def _affine(header: Any, header_path: str, spatial_shape: tuple[int, ...]) -> NDArray[np.float64]:
+    if isinstance(header, _ANALYZE) and _spm_matrix_file(header_path):
+        return checked_affine(nibabel.Spm2AnalyzeImage.from_filename(header_path).affine, spatial_shape)
+    try:
+        return checked_affine(header.get_best_affine(), spatial_shape)
+    except DataError:
+        if not (isinstance(header, _NIFTI1) and header["sform_code"] and header["qform_code"]):
+            raise
+        return checked_affine(header.get_qform(), spatial_shape)
+
+
+def _spm_matrix_file(header_path: str) -> str | None:
+    """Analyze has no orientation, so SPM keeps it in a third file."""
+    path = _PAIR_SUFFIX.sub(".mat", header_path)
+    return path if os.path.isfile(path) else None

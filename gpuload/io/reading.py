@@ -1,0 +1,141 @@
+"""The way in for every format: a path, or a list of paths, becomes an image or a DataError."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuload.core.errors import DataError, SetupError
+from gpuload.core.image import Image, StoredImage
+from gpuload.io.formats import KNOWN_SUFFIXES, format_of, reader
+from gpuload.io.geometry import SAME_GRID, grid_distance
+from gpuload.io.limits import check_size, size_limit
+from gpuload.io.scaling import scaled_values
+
+FilePath = str | os.PathLike[str]
+Source = FilePath | Sequence[FilePath]
+
+
+def read(source: Source, *, series: str | None = None) -> Image:
+    """Reads an image: `array` is channel first with the file's scaling applied, `affine` maps voxels to RAS+ mm.
+
+    `source` is a file, a folder of DICOM slices, or a list of those, which become channels. `series` picks one
+    series of a DICOM folder by its UID or its description.
+    """
+    stored = decode(source, series=series)
+    return Image(np.require(scaled_values(stored), requirements="W"), stored.affine)
+
+
+def decode(source: Source, *, series: str | None = None) -> StoredImage:
+    """As `read`, but leaves the voxels as the file stores them. Safe to call from many threads."""
+    paths = _paths(source)
+    if len(paths) == 1:
+        return _decode_one(paths[0], series)
+    return _as_channels([_decode_one(path, series) for path in paths], paths)
+
+
+def source_files(source: Source) -> list[Path]:
+    """Every file whose bytes the image depends on. A source too broken to tell is listed as itself."""
+    found: list[str] = []
+    for path in _paths(source):
+        try:
+            found += reader(_format(path)).files(path)
+        except SetupError:
+            raise
+        except Exception:  # decoding it will name the cause
+            found.append(path)
+    return [Path(path) for path in found]
+
+
+def decoded_size_hint(source: Source) -> int:
+    """About how many bytes `decode` will return; 0 for a source that it will refuse. Never raises."""
+    try:
+        return max(0, min(sum(reader(_format(path)).size_hint(path) for path in _paths(source)), size_limit()))
+    except Exception:
+        return 0
+
+
+def _paths(source: Source) -> list[str]:
+    entries: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
+    if not entries:
+        raise DataError("the list of files is empty")
+    for entry in entries:
+        if not isinstance(entry, str | os.PathLike):
+            raise DataError(f"expected the path of an image, got {type(entry).__name__} {entry!r:.60}")
+    return [os.path.expanduser(entry) for entry in entries]
+
+
+def _format(path: str) -> str:
+    if name := format_of(path):
+        return name
+    os.stat(path)
+    raise DataError(f"unknown format. gpuload reads {', '.join(KNOWN_SUFFIXES)}")
+
+
+def _decode_one(path: str, series: str | None) -> StoredImage:
+    size_limit()  # a mistyped setting is not the file's fault, so it raises outside the block
+    try:
+        name = _format(path)
+        if series is not None:
+            raise DataError(f"series={series!r} was given, but only DICOM has series")
+        return _as_real_native_numbers(reader(name).decode(path))
+    except SetupError:
+        raise
+    except DataError as error:
+        raise DataError(error.cause, error.source or path) from error.__cause__
+    except MemoryError as error:
+        raise DataError("there is not enough free memory to decode it", path) from error
+    except Exception as error:  # the libraries answer a damaged file with errors of every type
+        raise DataError(_cause(error, path), path) from error
+
+
+def _cause(error: Exception, path: str) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror.lower()
+        return cause if error.filename in (None, path) else f"{cause}: {error.filename}"
+    if os.path.isfile(path) and os.path.getsize(path) == 0:
+        return "the file is empty"
+    return f"the file is damaged or truncated ({' '.join(str(error).split())[:300] or type(error).__name__})"
+
+
+def _as_real_native_numbers(image: StoredImage) -> StoredImage:
+    dtype = image.voxels.dtype
+    if dtype.kind == "c":
+        raise DataError("its voxels are complex numbers. Save the magnitude, or the two parts as channels")
+    if dtype.kind not in "iuf" or dtype.itemsize > 8:
+        raise DataError(f"its voxels have the type {dtype}, which is not a plain integer or float")
+    if dtype.isnative:
+        return image
+    return dataclasses.replace(image, voxels=image.voxels.astype(dtype.newbyteorder("=")))
+
+
+def _as_channels(images: list[StoredImage], paths: list[str]) -> StoredImage:
+    first = images[0]
+    for image, path in zip(images[1:], paths[1:], strict=True):
+        shape = image.voxels.shape[1:]
+        if shape != first.voxels.shape[1:]:
+            raise DataError(
+                f"its shape is {shape}, but the first channel {paths[0]} has {first.voxels.shape[1:]}", path
+            )
+        if (distance := grid_distance(first.affine, image.affine, shape)) >= SAME_GRID:
+            raise DataError(
+                f"it lies up to {distance:.3g} voxels off the grid of the first channel {paths[0]}. Its affine is "
+                f"{image.affine[:3].round(4).tolist()}, against {first.affine[:3].round(4).tolist()}",
+                path,
+            )
+    if len({(image.slope, image.intercept, image.whole) for image in images}) > 1:
+        images = [StoredImage(scaled_values(image), image.affine, "first") for image in images]
+    parts = [image.voxels for image in images]
+    dtype = np.result_type(*parts)
+    check_size(sum(part.size for part in parts) * dtype.itemsize)
+    # Each channel keeps its memory order, so that joining is a plain copy and not a transposition.
+    order = np.argsort(parts[0].strides[1:], kind="stable")[::-1] + 1
+    joined = np.empty((sum(map(len, parts)), *(parts[0].shape[axis] for axis in order)), dtype)
+    voxels = joined.transpose(0, *np.argsort(order) + 1)
+    np.concatenate(parts, out=voxels)
+    return dataclasses.replace(images[0], voxels=voxels, channel_axis="first")
