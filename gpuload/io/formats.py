@@ -46,3 +46,8 @@ def format_of(path: str) -> str | None:
 @functools.cache
 def reader(name: str) -> Reader:
     return cast(Reader, importlib.import_module(f"gpuload.io.{name}"))
+
+
+def has_dicom_marker(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM"

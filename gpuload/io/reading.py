@@ -15,9 +15,9 @@ from gpuload.core.image import Image, StoredImage
 from gpuload.io.formats import KNOWN_SUFFIXES, format_of, reader
 from gpuload.io.geometry import SAME_GRID, grid_distance
 from gpuload.io.limits import check_size, size_limit
+from gpuload.io.paths import FilePath
 from gpuload.io.scaling import scaled_values
 
-FilePath = str | os.PathLike[str]
 Source = FilePath | Sequence[FilePath]
 
 

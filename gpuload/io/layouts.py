@@ -1,0 +1,155 @@
+"""Lists of samples from the way folders are laid out: pairs, nnU-Net's channels, or a folder per class."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+
+from gpuload.core.errors import DataError
+from gpuload.io.formats import format_of, has_dicom_marker, image_suffix
+from gpuload.io.paths import Sample, first_few, visible_entries
+
+_IMAGE_WORD = "images?|imgs?|volumes?|scans?"
+_LABEL_WORD = "labels?|lbls?|masks?|segmentations?|segs?|annotations?|gt"
+_ROLE_WORD = re.compile(rf"^({_IMAGE_WORD}|{_LABEL_WORD})[-_. ]*|[-_. ]*({_IMAGE_WORD}|{_LABEL_WORD})$", re.IGNORECASE)
+_LABEL_NAME = re.compile(rf"(^|[-_. ])({_LABEL_WORD})$", re.IGNORECASE)
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+_SECTION_ENDINGS = {"training": "(tr)?", "validation": "val?", "test": "ts"}
+_SPLIT_NAMES = {
+    "training": {"train", "training"},
+    "validation": {"val", "valid", "validation"},
+    "test": {"test", "testing"},
+}
+
+
+def samples_in_folder(folder: str, section: str) -> list[Sample]:
+    subfolders = {entry.name: entry.path for entry in visible_entries(folder) if entry.is_dir()}
+    ending = _SECTION_ENDINGS.get(section, re.escape(section))
+    images = _one_named(subfolders, f"({_IMAGE_WORD}){ending}", folder)
+    labels = _one_named(subfolders, f"({_LABEL_WORD}){ending}", folder)
+    if images and labels:
+        return paired_samples(images, labels)
+    if images:
+        return _unlabelled_samples(images)
+    if split := _one_named(subfolders, "|".join(_SPLIT_NAMES.get(section, [re.escape(section)])), folder):
+        return samples_in_folder(split, "training")
+    if section != "training":
+        raise DataError(f"it has no subfolder for the section {section!r}", folder)
+
+    found = _images_in(folder)
+    by_class: dict[str, list[str]] = defaultdict(list)
+    for path in found:
+        top, _, rest = path[len(folder) :].lstrip(os.sep).partition(os.sep)
+        by_class[top if rest else ""].append(path)
+    loose = by_class.pop("", [])
+    if not by_class:
+        return [{"image": path} for path in loose]
+    if len(loose) >= len(found) / 2:
+        raise DataError(f"it holds both images and subfolders of images ({first_few(list(by_class))})", folder)
+    if all(any(_LABEL_NAME.search(_stem(path)) for path in paths) for paths in by_class.values()):
+        raise DataError(
+            "its subfolders look like cases with their masks, not like classes. List them in a CSV with the "
+            "columns image and label, or name the image and label folders",
+            folder,
+        )
+    return [
+        {"image": path, "label": label, "class_name": name}
+        for label, (name, paths) in enumerate(by_class.items())
+        for path in paths
+    ]
+
+
+def paired_samples(image_folder: str, label_folder: str) -> list[Sample]:
+    """Matches whole names; failing that, nnU-Net's names; failing that, names without words such as `_mask`."""
+    images, labels = _by_name(image_folder), _by_name(label_folder)
+    cases: dict[str, str | list[str]] = dict(images)
+    if not images.keys() & labels.keys():
+        if _has_channel_numbers(images) and any(name[:-5] in labels for name in images):
+            cases = _channels_by_case(images, image_folder)
+        else:
+            cases, labels = dict(_without_role_words(images)), _without_role_words(labels)
+    faults = []
+    if unlabelled := [os.path.basename(_first(cases[name])) for name in cases if name not in labels]:
+        faults.append(f"{len(unlabelled)} of its images have no label in {label_folder}: {first_few(unlabelled)}")
+    if orphans := [os.path.basename(labels[name]) for name in labels if name not in cases]:
+        faults.append(f"{len(orphans)} labels in {label_folder} have no image: {first_few(orphans)}")
+    if faults:
+        raise DataError("; ".join(faults), image_folder)
+    return [{"image": image, "label": labels[name]} for name, image in cases.items()]
+
+
+def _unlabelled_samples(folder: str) -> list[Sample]:
+    images = _by_name(folder)
+    # Elsewhere than in nnU-Net's folders, scan_0000 and scan_0001 are two scans.
+    if os.path.basename(folder) in ("imagesTr", "imagesTs") and _has_channel_numbers(images):
+        return [{"image": image} for image in _channels_by_case(images, folder).values()]
+    return [{"image": path} for path in images.values()]
+
+
+def _one_named(subfolders: dict[str, str], pattern: str, folder: str) -> str | None:
+    names = [name for name in subfolders if re.fullmatch(pattern, name, re.IGNORECASE)]
+    if len(names) > 1:
+        raise DataError(f"either of {' and '.join(names)} could be meant. Name the image and label folders", folder)
+    return subfolders[names[0]] if names else None
+
+
+def _images_in(folder: str) -> list[str]:
+    """The images at any depth. A pair of files counts once, and so does a folder that holds one DICOM series."""
+    entries = visible_entries(folder)
+    names = {entry.name.lower() for entry in entries}
+    found, slices = [], []
+    for entry in entries:
+        suffix = image_suffix(entry.name)
+        if entry.is_dir():
+            found += _images_in(entry.path)
+        elif format_of(entry.name) == "dicom" or (not suffix and has_dicom_marker(entry.path)):
+            slices.append(entry.path)
+        elif suffix and not (
+            suffix[:4] == ".img" and {_stem(entry.name).lower() + end for end in (".hdr", ".hdr.gz")} & names
+        ):
+            found.append(entry.path)
+    if slices:
+        from gpuload.io.dicom import images_among
+
+        found += images_among(slices, folder)
+    return found
+
+
+def _stem(path: str) -> str:
+    return path[: len(path) - len(image_suffix(path))].rpartition(os.sep)[2]
+
+
+def _by_name(folder: str) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for path in _images_in(folder):
+        name = path[len(folder) : len(path) - len(image_suffix(path))].lstrip(os.sep)
+        if named.setdefault(name, path) != path:
+            raise DataError(f"it has the same name as {named[name]}, so either could be the sample", path)
+    if not named:
+        raise DataError("it holds no images", folder)
+    return named
+
+
+def _without_role_words(named: dict[str, str]) -> dict[str, str]:
+    plain = {_ROLE_WORD.sub("", name): path for name, path in named.items()}
+    return plain if len(plain) == len(named) else named
+
+
+def _has_channel_numbers(images: dict[str, str]) -> bool:
+    return all(map(_CHANNEL.fullmatch, images)) and any(name.endswith("_0000") for name in images)
+
+
+def _channels_by_case(images: dict[str, str], folder: str) -> dict[str, str | list[str]]:
+    cases = dict.fromkeys(name[:-5] for name in images)
+    count = 1 + max(int(name[-4:]) for name in images)
+    channels = {case: [f"{case}_{channel:04}" for channel in range(count)] for case in cases}
+    if missing := [name for names in channels.values() for name in names if name not in images]:
+        raise DataError(f"each case needs {count} channels, but these are missing: {first_few(missing)}", folder)
+    return {
+        case: [images[name] for name in names] if count > 1 else images[names[0]] for case, names in channels.items()
+    }
+
+
+def _first(image: str | list[str]) -> str:
+    return image if isinstance(image, str) else image[0]
