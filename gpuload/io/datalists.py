@@ -6,9 +6,10 @@ import os
 
 from gpuload.core.errors import DataError
 from gpuload.io.decathlon import read_json, samples_in
-from gpuload.io.formats import has_dicom_marker, is_image_path
+from gpuload.io.faults import describe_os_error
+from gpuload.io.formats import is_dicom_file, is_image_path
 from gpuload.io.layouts import paired_samples, samples_in_folder
-from gpuload.io.paths import FilePath, Sample, describe_os_error
+from gpuload.io.paths import FilePath, Sample
 from gpuload.io.tables import samples_in_table
 
 
@@ -47,7 +48,7 @@ def _samples(path: str, section: str) -> list[Sample]:
     _refuse_section(section, path)
     if path.lower().endswith((".csv", ".tsv", ".txt")):
         return samples_in_table(path)
-    if is_image_path(path) or has_dicom_marker(path):
+    if is_image_path(path) or is_dicom_file(path):
         return [{"image": path}]
     raise DataError("expected a folder, a .json or .csv list, or an image. Save a spreadsheet as CSV", path)
 

@@ -7,8 +7,9 @@ import os
 from typing import Any
 
 from gpuload.core.errors import DataError
+from gpuload.io.faults import describe_os_error
 from gpuload.io.formats import is_image_path
-from gpuload.io.paths import FilePath, Sample, describe_os_error, read_text, resolve
+from gpuload.io.paths import FilePath, Sample, read_text, resolve
 
 
 def load_decathlon_datalist(

@@ -12,9 +12,15 @@ from gpuload.core.image import StoredImage
 _SUFFIXES = {
     "nifti": (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".mgz", ".mgh", ".mgh.gz"),
     "pictures": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"),
+    "dicom": (".dcm", ".dicom", ".ima"),
+    "nrrd": (".nrrd", ".nhdr"),
+    "metaimage": (".mha", ".mhd"),
+    "arrays": (".npy", ".npz"),
 }
 _READER_BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 KNOWN_SUFFIXES = tuple(_READER_BY_SUFFIX)
+# A DICOM file without the preamble starts with one of the lowest tags, in little-endian.
+_FIRST_DICOM_TAGS = {b"\x02\0\0\0", b"\x02\0\x01\0", b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0", b"\x08\0\x16\0"}
 
 
 class Reader(Protocol):
@@ -48,6 +54,13 @@ def reader(name: str) -> Reader:
     return cast(Reader, importlib.import_module(f"gpuload.io.{name}"))
 
 
-def has_dicom_marker(path: str) -> bool:
+def is_dicom_file(path: str) -> bool:
+    """By content, since DICOM files often have no suffix."""
+    if not os.path.isfile(path):
+        return False
     with open(path, "rb") as file:
-        return file.read(132)[128:] == b"DICM"
+        return starts_like_dicom(file.read(132))
+
+
+def starts_like_dicom(start: bytes) -> bool:
+    return start[128:132] == b"DICM" or start[:4] in _FIRST_DICOM_TAGS

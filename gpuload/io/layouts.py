@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 
 from gpuload.core.errors import DataError
-from gpuload.io.formats import format_of, has_dicom_marker, image_suffix
+from gpuload.io.formats import format_of, image_suffix, is_dicom_file
 from gpuload.io.paths import Sample, first_few, visible_entries
 
 _IMAGE_WORD = "images?|imgs?|volumes?|scans?"
@@ -103,7 +103,7 @@ def _images_in(folder: str) -> list[str]:
         suffix = image_suffix(entry.name)
         if entry.is_dir():
             found += _images_in(entry.path)
-        elif format_of(entry.name) == "dicom" or (not suffix and has_dicom_marker(entry.path)):
+        elif format_of(entry.name) == "dicom" or (not suffix and is_dicom_file(entry.path)):
             slices.append(entry.path)
         elif suffix and not (
             suffix[:4] == ".img" and {_stem(entry.name).lower() + end for end in (".hdr", ".hdr.gz")} & names
@@ -112,7 +112,10 @@ def _images_in(folder: str) -> list[str]:
     if slices:
         from gpuload.io.dicom import images_among
 
-        found += images_among(slices, folder)
+        images = images_among(slices, folder)
+        if images == [folder]:  # other files beside a series are previews and the like
+            found = [path for path in found if os.path.dirname(path) != folder or os.path.isdir(path)]
+        found += images
     return found
 
 

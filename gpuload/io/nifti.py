@@ -40,7 +40,7 @@ def decode(path: str) -> StoredImage:
         if voxels_path == header_path:
             stored = stream.read_voxels(max(offset, getattr(header, "single_vox_offset", 0)), shape, dtype)
         else:
-            with VoxelStream(voxels_path, gzipped=None if voxels_path.lower().endswith(".gz") else False) as second:
+            with VoxelStream(voxels_path, encoding=None if voxels_path.lower().endswith(".gz") else "raw") as second:
                 stored = second.read_voxels(offset, shape, dtype)
                 second.verify_checksum()
         stream.verify_checksum()

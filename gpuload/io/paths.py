@@ -58,5 +58,10 @@ def first_few(names: Sequence[object], count: int = 5) -> str:
     return shown if len(names) <= count else f"{shown} and {len(names) - count} more"
 
 
-def describe_os_error(error: OSError) -> str:
-    return "no such file or folder" if isinstance(error, FileNotFoundError) else (error.strerror or str(error)).lower()
+def data_file_beside(header_path: str, name: str) -> str:
+    """The file of voxels that a detached header names."""
+    if name.upper().split()[:1] == ["LIST"] or re.search(r"%\d*d\S*(\s+-?\d+){3}", name):
+        raise DataError("its voxels are spread over several data files. Save it again as a single file")
+    if not os.path.isfile(path := resolve(name, os.path.dirname(header_path))):
+        raise DataError(f"its data file {name} is missing")
+    return path

@@ -11,11 +11,15 @@ from PIL import Image, ImageMode, UnidentifiedImageError
 
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
+from gpuload.io.extras import import_extra
 from gpuload.io.limits import check_size
 
 # Content decides among these, since a JPEG named .png is common. No other Pillow plugin sees the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF")
 _IDENTITY = np.eye(4)
+# Pillow would keep only the high byte of these.
+_DEEP_COLOUR_PNG = ("RGB;16B", "RGBA;16B", "LA;16B")
+_TIFF_BITS, _TIFF_PLANAR, _TIFF_SAMPLE_FORMAT = 258, 284, 339
 
 
 def decode(path: str) -> StoredImage:
@@ -25,7 +29,7 @@ def decode(path: str) -> StoredImage:
         if picture.format == "PNG":
             picture.verify()  # decoding alone skips the checksums of the pixel chunks
             picture = _open(file)
-        pixels = _pages(picture) if _page_count(picture) > 1 else np.asarray(picture)
+        pixels = _pages(picture, file) if _page_count(picture) > 1 else _pixels(picture, file)
     if pixels.dtype == bool:
         pixels = pixels.astype(np.uint8)  # not a view: Pillow's true is the byte 255
     if len(picture.getbands()) == 1:
@@ -49,7 +53,7 @@ def _open(file: BinaryIO) -> Image.Image:
     try:
         return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
-        raise DataError("it does not start with a sound PNG, JPEG, TIFF or BMP header") from None
+        raise DataError("it is damaged, or is not a kind of PNG, JPEG, TIFF or BMP that Pillow reads") from None
     except Image.DecompressionBombError:
         raise DataError(
             "the header describes more pixels than Pillow's limit. "
@@ -66,9 +70,27 @@ def _decoded_size(picture: Image.Image) -> int:
     return picture.width * picture.height * len(mode.bands) * int(mode.typestr[2:]) * _page_count(picture)
 
 
-def _pages(picture: Image.Image) -> NDArray[Any]:
+def _pixels(picture: Any, file: BinaryIO) -> NDArray[Any]:
+    if picture.format == "PNG" and picture.tile[0][3] in _DEEP_COLOUR_PNG:
+        file.seek(0)
+        return np.asarray(import_extra("imagecodecs", "16-bit colour PNG", "imagecodecs").png_decode(file.read()))
+    if picture.format != "TIFF":
+        return np.asarray(picture)
+    bits = max(picture.tag_v2.get(_TIFF_BITS, (1,)))
+    kind = "i" if 2 in picture.tag_v2.get(_TIFF_SAMPLE_FORMAT, ()) else "u"
+    if bits > 8 and len(picture.getbands()) > 1:
+        file.seek(0)
+        codecs = import_extra("imagecodecs", "16-bit colour TIFF", "imagecodecs")
+        pixels = np.asarray(codecs.tiff_decode(file.read(), picture.tell()))
+        return np.moveaxis(pixels, 0, -1) if picture.tag_v2.get(_TIFF_PLANAR) == 2 else pixels
+    pixels = np.asarray(picture)
+    # Pillow has no modes for int8 and uint32. It passes their bits on under the other sign.
+    return pixels.view(f"{kind}{pixels.itemsize}") if (picture.mode, bits) in (("L", 8), ("I", 32)) else pixels
+
+
+def _pages(picture: Image.Image, file: BinaryIO) -> NDArray[Any]:
     """The pages of a TIFF, as the slices of a volume."""
-    size, mode, first = picture.size, picture.mode, np.asarray(picture)
+    size, mode, first = picture.size, picture.mode, _pixels(picture, file)
     volume = np.empty((_page_count(picture), *first.shape), first.dtype)
     volume[0] = first
     for page in range(1, len(volume)):
@@ -78,5 +100,5 @@ def _pages(picture: Image.Image) -> NDArray[Any]:
                 f"its pages are not one volume: page 1 is {size} {mode} but page {page + 1} is "
                 f"{picture.size} {picture.mode}"
             )
-        volume[page] = np.asarray(picture)
+        volume[page] = _pixels(picture, file)
     return volume

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ import numpy as np
 
 from gpuload.core.errors import DataError, SetupError
 from gpuload.core.image import Image, StoredImage
-from gpuload.io.formats import KNOWN_SUFFIXES, format_of, reader
+from gpuload.io.faults import faults_of
+from gpuload.io.formats import KNOWN_SUFFIXES, format_of, is_dicom_file, reader
 from gpuload.io.geometry import SAME_GRID, grid_distance
 from gpuload.io.limits import check_size, size_limit
 from gpuload.io.paths import FilePath
@@ -73,34 +75,22 @@ def _paths(source: Source) -> list[str]:
 def _format(path: str) -> str:
     if name := format_of(path):
         return name
-    os.stat(path)
-    raise DataError(f"unknown format. gpuload reads {', '.join(KNOWN_SUFFIXES)}")
+    if stat.S_ISDIR(os.stat(path).st_mode) or is_dicom_file(path):
+        return "dicom"
+    raise DataError(f"unknown format. gpuload reads DICOM and {', '.join(KNOWN_SUFFIXES)}")
 
 
 def _decode_one(path: str, series: str | None) -> StoredImage:
     size_limit()  # a mistyped setting is not the file's fault, so it raises outside the block
-    try:
+    with faults_of(path):
         name = _format(path)
-        if series is not None:
+        if series is None:
+            return _as_real_native_numbers(reader(name).decode(path))
+        if name != "dicom":
             raise DataError(f"series={series!r} was given, but only DICOM has series")
-        return _as_real_native_numbers(reader(name).decode(path))
-    except SetupError:
-        raise
-    except DataError as error:
-        raise DataError(error.cause, error.source or path) from error.__cause__
-    except MemoryError as error:
-        raise DataError("there is not enough free memory to decode it", path) from error
-    except Exception as error:  # the libraries answer a damaged file with errors of every type
-        raise DataError(_cause(error, path), path) from error
+        from gpuload.io import dicom
 
-
-def _cause(error: Exception, path: str) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror.lower()
-        return cause if error.filename in (None, path) else f"{cause}: {error.filename}"
-    if os.path.isfile(path) and os.path.getsize(path) == 0:
-        return "the file is empty"
-    return f"the file is damaged or truncated ({' '.join(str(error).split())[:300] or type(error).__name__})"
+        return _as_real_native_numbers(dicom.decode(path, series))
 
 
 def _as_real_native_numbers(image: StoredImage) -> StoredImage:
@@ -123,6 +113,8 @@ def _as_channels(images: list[StoredImage], paths: list[str]) -> StoredImage:
                 f"its shape is {shape}, but the first channel {paths[0]} has {first.voxels.shape[1:]}", path
             )
         if (distance := grid_distance(first.affine, image.affine, shape)) >= SAME_GRID:
+            if _format(path) == "dicom" and shape[-1] == 1:
+                raise DataError("a list of files becomes channels. To read slices as a volume, give their folder", path)
             raise DataError(
                 f"it lies up to {distance:.3g} voxels off the grid of the first channel {paths[0]}. Its affine is "
                 f"{image.affine[:3].round(4).tolist()}, against {first.affine[:3].round(4).tolist()}",

@@ -1,37 +1,42 @@
-"""Raw voxels out of a plain or gzipped file, straight into one array."""
+"""Raw voxels out of a plain or compressed file, straight into one array."""
 
 from __future__ import annotations
 
+import bz2
+import io
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 from numpy.typing import NDArray
 
 from gpuload.core.errors import DataError
 from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size, too_short
 
+Encoding = Literal["raw", "gzip", "zlib", "bzip2"]
+
 _GZIP_MAGIC = b"\x1f\x8b"
-_INPUT_BLOCK = 128 * 1024
-# A header is believed up to this size. Past it, the gzip trailer has to agree, or the buffer grows with the data.
+_BEST_RATIO = {"raw": 1, "gzip": BEST_DEFLATE_RATIO, "zlib": BEST_DEFLATE_RATIO, "bzip2": 10**8}
+_BLOCK = 128 * 1024
+# A header is believed up to this size. Past it, the file has to agree, or the buffer grows as data arrives.
 _TRUSTED_SIZE = 16 * 1024**2
+_PLAUSIBLE_RATIO = 4
 _MOST_SURPLUS = 256 * 1024**2
 
 
 class VoxelStream:
-    """A file that is read once, front to back. Its first bytes say whether it is gzipped, since names lie."""
+    """A file that is read once, from `start` to its end. With no `encoding`, its first bytes tell gzip from raw."""
 
-    def __init__(self, path: str, *, start: int = 0, gzipped: bool | None = None) -> None:
+    def __init__(self, path: str, *, start: int = 0, encoding: Encoding | None = None) -> None:
         self._file = open(path, "rb")  # noqa: SIM115
         self._stored_size = os.fstat(self._file.fileno()).st_size - start
         self._file.seek(start)
         self._position = 0
-        self.gzipped = self._file.peek(2)[:2] == _GZIP_MAGIC if gzipped is None else gzipped
-        # isal's public file class inflates into a temporary and copies. The reader under it fills our array.
-        self._reader: Any = isal_zlib._GzipReader(self._file, _INPUT_BLOCK) if self.gzipped else self._file
+        self._encoding = encoding or ("gzip" if self._file.peek(2)[:2] == _GZIP_MAGIC else "raw")
+        self._reader = _decompressing(self._file, self._encoding)
 
     def __enter__(self) -> Self:
         return self
@@ -50,9 +55,9 @@ class VoxelStream:
             raise DataError(f"the header gives the shape {tuple(shape)}, which holds no voxels")
         size = math.prod(shape) * dtype.itemsize
         check_size(size)
-        room = self._stored_size * (BEST_DEFLATE_RATIO if self.gzipped else 1) - offset
+        room = self._stored_size * _BEST_RATIO[self._encoding] - offset
         if size > room:
-            raise too_short(size, room, at_most=self.gzipped)
+            raise too_short(size, room, at_most=self._encoding != "raw")
         if not 0 <= offset - self._position <= _MOST_SURPLUS:
             raise DataError(f"the header puts the voxels at byte {offset:,}, which cannot be right")
         self._skip(offset - self._position)
@@ -62,32 +67,59 @@ class VoxelStream:
         return voxels.reshape(shape, order="F")
 
     def verify_checksum(self) -> None:
-        """gzip's checksum is compared only at the end of the stream, so a flipped byte shows only there."""
-        if self.gzipped and self._skip(_MOST_SURPLUS) == _MOST_SURPLUS:
+        """A checksum is compared only at the end of the stream, so a flipped byte shows only there."""
+        if self._encoding != "raw" and self._skip(_MOST_SURPLUS) == _MOST_SURPLUS:
             raise DataError("the file holds far more data than its header describes")
 
     def _skip(self, size: int) -> int:
         skipped = 0
-        while skipped < size and (block := self.read(min(size - skipped, _INPUT_BLOCK))):
+        while skipped < size and (block := self.read(min(size - skipped, _BLOCK))):
             skipped += len(block)
         return skipped
 
     def _read_exactly(self, size: int) -> NDArray[np.uint8]:
-        believed = size <= _TRUSTED_SIZE or not self.gzipped or self._trailer_gives(self._position + size)
+        believed = size <= max(_TRUSTED_SIZE, _PLAUSIBLE_RATIO * self._stored_size) or self._trailer_agrees(size)
         buffer = np.empty(size if believed else _TRUSTED_SIZE, np.uint8)
         filled = 0
         while filled < size:
             if filled == len(buffer):
                 buffer.resize(min(size, 2 * filled), refcheck=False)
-            if not (count := self._reader.readinto(buffer[filled:])):
+            if not (count := self._reader.readinto(buffer[filled:].data)):
                 raise too_short(size, filled)
             filled += count
         self._position += size
         return buffer
 
-    def _trailer_gives(self, inflated_size: int) -> bool:
+    def _trailer_agrees(self, size: int) -> bool:
+        """Whether gzip's record of the inflated length says that `size` more bytes follow."""
         position = self._file.tell()
         self._file.seek(-4, os.SEEK_END)
-        trailer = int.from_bytes(self._file.read(4), "little")
+        recorded = int.from_bytes(self._file.read(4), "little")
         self._file.seek(position)
-        return trailer == inflated_size % 2**32
+        return self._encoding == "gzip" and (recorded - self._position - size) % 2**32 < _BLOCK
+
+
+def _decompressing(file: BinaryIO, encoding: Encoding) -> Any:
+    if encoding == "gzip":
+        # isal's public file class inflates into a temporary and copies. The reader under it fills our array.
+        return isal_zlib._GzipReader(file, _BLOCK)
+    if encoding == "zlib":
+        return _ZlibReader(file)
+    return bz2.BZ2File(file) if encoding == "bzip2" else file
+
+
+class _ZlibReader(io.RawIOBase):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._inflater.eof:
+            starved = self._inflater.needs_input
+            block = self._file.read(_BLOCK) if starved else b""
+            if data := self._inflater.decompress(block, min(len(buffer), 8 * _BLOCK)):
+                buffer[: len(data)] = data
+                return len(data)
+            if starved and not block and not self._inflater.eof:
+                raise EOFError("the compressed data ends early")
+        return 0
