@@ -27,8 +27,6 @@ def decode(path: str) -> StoredImage:
     voxels = channels[0] if len(channels) == 1 else np.concatenate(channels)
     if voxels.dtype == bool:
         voxels = voxels.view(np.uint8)
-    elif voxels.dtype.kind == "f" and voxels.itemsize == 2:
-        voxels = voxels.astype(np.float32)
     return StoredImage(voxels, np.eye(4), "first" if len(arrays) > 1 or arrays[0].ndim == 4 else "none")
 
 

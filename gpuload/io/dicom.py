@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
+from gpuload.core.memory import cores
+from gpuload.core.threads import shared_map
 from gpuload.io.dicom_header import DicomFile, Frame, frames_of, pydicom, raw_text, read_header
 from gpuload.io.dicom_pixels import FrameDecoder, frame_decoders
 from gpuload.io.dicom_stack import stack
 from gpuload.io.faults import faults_of
 from gpuload.io.formats import format_of
-from gpuload.io.limits import check_size, usable_cores
+from gpuload.io.limits import check_size
 from gpuload.io.paths import files_under, first_few
 from gpuload.io.scaling import scales_to_whole_numbers
 
-_Task = TypeVar("_Task")
-
-_MOST_THREADS = 8
 _FILES_SAMPLED = 16
 
 
@@ -131,18 +128,8 @@ def _read_pixels(frames: list[Frame]) -> NDArray[Any]:
         if own_dtype != dtype:
             pixels[slot] = out
 
-    _run_in_parallel(fill, range(len(frames)))
+    shared_map(fill, range(len(frames)), cores())
     return pixels
-
-
-def _run_in_parallel(work: Callable[[_Task], None], tasks: Sequence[_Task]) -> None:
-    # A pool per call: one that outlived it would not survive a fork into a data loader's worker.
-    if (threads := min(_MOST_THREADS, usable_cores(), len(tasks))) == 1:
-        for task in tasks:
-            work(task)
-        return
-    with ThreadPoolExecutor(threads, thread_name_prefix="gpuload-dicom") as pool:
-        list(pool.map(work, tasks))
 
 
 def _looked_up(pixels: NDArray[Any], frames: list[Frame]) -> NDArray[Any]:

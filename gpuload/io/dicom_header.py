@@ -88,7 +88,7 @@ def read_header(path: str) -> DicomFile | None:
         start = file.peek(512)[:512]
         if not starts_like_dicom(start):
             if format_of(path) == "dicom":
-                raise DataError("it does not start with a DICOM header", path)
+                raise DataError("it does not start with a DICOM header")
             return None
         if _DEFLATED.encode() in start:
             _check_inflated_size(file, path)

@@ -14,13 +14,20 @@ _IMAGE_WORD = "images?|imgs?|volumes?|scans?"
 _LABEL_WORD = "labels?|lbls?|masks?|segmentations?|segs?|annotations?|gt"
 _ROLE_WORD = re.compile(rf"^({_IMAGE_WORD}|{_LABEL_WORD})[-_. ]*|[-_. ]*({_IMAGE_WORD}|{_LABEL_WORD})$", re.IGNORECASE)
 _LABEL_NAME = re.compile(rf"(^|[-_. ])({_LABEL_WORD})$", re.IGNORECASE)
-_CHANNEL = re.compile(r"(.+)_(\d{4})")
+_CHANNEL = re.compile(r".+_\d{4}")
 _SECTION_ENDINGS = {"training": "(tr)?", "validation": "val?", "test": "ts"}
 _SPLIT_NAMES = {
     "training": {"train", "training"},
     "validation": {"val", "valid", "validation"},
     "test": {"test", "testing"},
 }
+
+
+class IncompleteSamples(DataError):
+    """Some files lack their label, their image or a channel. Keeps each fault, and the samples that are whole."""
+
+    samples: list[Sample]
+    faults: list[DataError]
 
 
 def samples_in_folder(folder: str, section: str) -> list[Sample]:
@@ -33,7 +40,7 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
     if images:
         return _unlabelled_samples(images)
     if split := _one_named(subfolders, "|".join(_SPLIT_NAMES.get(section, [re.escape(section)])), folder):
-        return samples_in_folder(split, "training")
+        return _numbered_over_all_splits(samples_in_folder(split, "training"), subfolders)
     if section != "training":
         raise DataError(f"it has no subfolder for the section {section!r}", folder)
 
@@ -63,28 +70,56 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
 def paired_samples(image_folder: str, label_folder: str) -> list[Sample]:
     """Matches whole names; failing that, nnU-Net's names; failing that, names without words such as `_mask`."""
     images, labels = _by_name(image_folder), _by_name(label_folder)
-    cases: dict[str, str | list[str]] = dict(images)
+    cases = {name: {0: path} for name, path in images.items()}
     if not images.keys() & labels.keys():
         if _has_channel_numbers(images) and any(name[:-5] in labels for name in images):
-            cases = _channels_by_case(images, image_folder)
+            cases = _channels_by_case(images)
         else:
-            cases, labels = dict(_without_role_words(images)), _without_role_words(labels)
-    faults = []
-    if unlabelled := [os.path.basename(_first(cases[name])) for name in cases if name not in labels]:
-        faults.append(f"{len(unlabelled)} of its images have no label in {label_folder}: {first_few(unlabelled)}")
-    if orphans := [os.path.basename(labels[name]) for name in labels if name not in cases]:
-        faults.append(f"{len(orphans)} labels in {label_folder} have no image: {first_few(orphans)}")
-    if faults:
-        raise DataError("; ".join(faults), image_folder)
-    return [{"image": image, "label": labels[name]} for name, image in cases.items()]
+            cases = {name: {0: path} for name, path in _without_role_words(images).items()}
+            labels = _without_role_words(labels)
+    return _whole_samples(cases, labels, image_folder)
+
+
+def _numbered_over_all_splits(samples: list[Sample], subfolders: dict[str, str]) -> list[Sample]:
+    """A class that one split lacks must not shift the numbers of the others."""
+    if not samples or "class_name" not in samples[0]:
+        return samples
+    splits = [
+        path for name, path in subfolders.items() if any(name.lower() in names for names in _SPLIT_NAMES.values())
+    ]
+    names = {entry.name for split in splits for entry in visible_entries(split) if entry.is_dir()}
+    numbers = {name: number for number, name in enumerate(sorted(names | {sample["class_name"] for sample in samples}))}
+    return [sample | {"label": numbers[sample["class_name"]]} for sample in samples]
 
 
 def _unlabelled_samples(folder: str) -> list[Sample]:
     images = _by_name(folder)
     # Elsewhere than in nnU-Net's folders, scan_0000 and scan_0001 are two scans.
     if os.path.basename(folder) in ("imagesTr", "imagesTs") and _has_channel_numbers(images):
-        return [{"image": image} for image in _channels_by_case(images, folder).values()]
+        return _whole_samples(_channels_by_case(images), None, folder)
     return [{"image": path} for path in images.values()]
+
+
+def _whole_samples(cases: dict[str, dict[int, str]], labels: dict[str, str] | None, folder: str) -> list[Sample]:
+    count = 1 + max(max(channels) for channels in cases.values())
+    samples: list[Sample] = []
+    faults = [
+        DataError("no image matches this label", path) for name, path in (labels or {}).items() if name not in cases
+    ]
+    for name, channels in cases.items():
+        paths = list(channels.values())
+        if missing := [f"{name}_{channel:04}" for channel in range(count) if channel not in channels]:
+            faults.append(DataError(f"this case lacks the channel {first_few(missing)}", paths[0]))
+        elif labels is not None and name not in labels:
+            faults.append(DataError("no label matches this image", paths[0]))
+        else:
+            samples.append({"image": paths if count > 1 else paths[0]} | ({"label": labels[name]} if labels else {}))
+    if faults:
+        shown = [f"{os.path.basename(str(fault.source))} ({fault.cause})" for fault in faults]
+        error = IncompleteSamples(f"{len(faults)} of the files cannot be matched by name: {first_few(shown)}", folder)
+        error.samples, error.faults = samples, faults
+        raise error
+    return samples
 
 
 def _one_named(subfolders: dict[str, str], pattern: str, folder: str) -> str | None:
@@ -143,16 +178,8 @@ def _has_channel_numbers(images: dict[str, str]) -> bool:
     return all(map(_CHANNEL.fullmatch, images)) and any(name.endswith("_0000") for name in images)
 
 
-def _channels_by_case(images: dict[str, str], folder: str) -> dict[str, str | list[str]]:
-    cases = dict.fromkeys(name[:-5] for name in images)
-    count = 1 + max(int(name[-4:]) for name in images)
-    channels = {case: [f"{case}_{channel:04}" for channel in range(count)] for case in cases}
-    if missing := [name for names in channels.values() for name in names if name not in images]:
-        raise DataError(f"each case needs {count} channels, but these are missing: {first_few(missing)}", folder)
-    return {
-        case: [images[name] for name in names] if count > 1 else images[names[0]] for case, names in channels.items()
-    }
-
-
-def _first(image: str | list[str]) -> str:
-    return image if isinstance(image, str) else image[0]
+def _channels_by_case(images: dict[str, str]) -> dict[str, dict[int, str]]:
+    cases: dict[str, dict[int, str]] = defaultdict(dict)
+    for name, path in images.items():
+        cases[name[:-5]][int(name[-4:])] = path
+    return cases

@@ -1,4 +1,4 @@
-"""What reading may use: a cap on one image's size, so that a wrong header cannot take all the memory, and cores."""
+"""The cap on one image's decoded size, which stops a wrong header from taking all the memory."""
 
 from __future__ import annotations
 
@@ -38,7 +38,3 @@ def too_short(claimed: int, held: int, *, at_most: bool = False) -> DataError:
         f"the header describes {claimed:,} bytes of voxels but the file holds {'at most ' if at_most else ''}"
         f"{max(held, 0):,}: it is truncated, or the header is wrong"
     )
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,94 +1,119 @@
-"""MetaImage (.mha, .mhd). SimpleITK parses the header; the voxels bypass it, as it does not check compressed data."""
+"""MetaImage (.mha, .mhd). The header is `key = value` lines, which configparser reads.
+
+ITK's own reader is not used: a damaged header can crash the process that calls it.
+"""
 
 from __future__ import annotations
 
+import configparser
 import math
 import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
-from gpuload.io.extras import import_extra
 from gpuload.io.geometry import LPS_TO_RAS, checked_affine
 from gpuload.io.paths import data_file_beside
 from gpuload.io.streams import VoxelStream
 
-sitk = import_extra("SimpleITK", "MHA and MHD files", "SimpleITK")
+_LONGEST_HEADER = 256 * 1024
+_LAST_FIELD = re.compile(rb"^[ \t]*ElementDataFile[ \t]*=([^\r\n]*)\r?\n?", re.MULTILINE)
+_TYPES = {
+    "MET_CHAR": "i1",
+    "MET_UCHAR": "u1",
+    "MET_SHORT": "i2",
+    "MET_USHORT": "u2",
+    "MET_INT": "i4",
+    "MET_UINT": "u4",
+    "MET_LONG": "i4",
+    "MET_ULONG": "u4",
+    "MET_LONG_LONG": "i8",
+    "MET_ULONG_LONG": "u8",
+    "MET_FLOAT": "f4",
+    "MET_DOUBLE": "f8",
+}
 
-_LONGEST_HEADER = 1024**2
-# ElementDataFile ends the header. SimpleITK does not pass on this field, nor the others on how voxels are stored.
-_LAST_FIELD = re.compile(rb"^[ \t]*ElementDataFile[ \t]*[=:][ \t]*([^\r\n]*)\r?\n?", re.MULTILINE)
+
+@dataclass(frozen=True)
+class _Header:
+    fields: configparser.SectionProxy
+    size: int
+    data_path: str
+
+    def text(self, *names: str) -> str:
+        """Several fields go by more than one name."""
+        return next((self.fields[name] for name in names if self.fields.get(name)), "")
+
+    def is_set(self, *names: str) -> bool:
+        return self.text(*names)[:1] in ("T", "t", "1")
+
+    def numbers(self, *names: str, default: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = np.array(self.text(*names).split() or default, np.float64)
+        if values.size != default.size:
+            raise DataError(f"its {names[0]} has {values.size} numbers, where {default.size} are needed")
+        return values.reshape(default.shape)
+
+    def layout(self) -> tuple[list[int], np.dtype[Any]]:
+        """The stored shape, with a voxel's components first, and the type of one component."""
+        sizes = [int(size) for size in self.text("DimSize").split()]
+        if not 1 <= len(sizes) <= 10 or self.text("NDims") != str(len(sizes)):
+            raise DataError("its header lacks DimSize or NDims, or they disagree")
+        if (name := self.text("ElementType").removesuffix("_ARRAY")) not in _TYPES:
+            raise DataError(f"its ElementType {name!r:.40} is unknown")
+        order = ">" if self.is_set("BinaryDataByteOrderMSB", "ElementByteOrderMSB") else "<"
+        return [int(self.text("ElementNumberOfChannels") or 1), *sizes], np.dtype(order + _TYPES[name])
 
 
 def decode(path: str) -> StoredImage:
-    text, data_path = _header_text(path)
     header = _read_header(path)
-    shape, dtype = _layout(header)
-    if _storage_field(text, "BinaryData")[:1] in (b"f", b"0"):
+    shape, dtype = header.layout()
+    if header.text("BinaryData") and not header.is_set("BinaryData"):
         raise DataError("its voxels are written out as text. Save it again with binary data")
-    if _is_set(text, "(?:BinaryData|Element)ByteOrderMSB"):
-        dtype = dtype.newbyteorder(">")
-    start = int(_storage_field(text, "HeaderSize") or 0) or (len(text) if data_path == path else 0)
+    start = int(header.text("HeaderSize") or 0) or (header.size if header.data_path == path else 0)
     if start == -1:  # the voxels are the last bytes of the file
-        start = max(0, os.path.getsize(data_path) - math.prod(shape) * dtype.itemsize)
-    with VoxelStream(data_path, start=start, encoding="zlib" if _is_set(text, "CompressedData") else "raw") as stream:
+        start = max(0, os.path.getsize(header.data_path) - math.prod(shape) * dtype.itemsize)
+    compressed = header.is_set("CompressedData")
+    with VoxelStream(header.data_path, start=start, encoding="zlib" if compressed else "raw") as stream:
         stored = stream.read_voxels(0, shape, dtype)
         stream.verify_checksum()
 
-    spatial_shape, rank = shape[1:4], min(header.GetDimension(), 3)
+    spatial_shape = shape[1:4]
     voxels = np.moveaxis(stored.reshape((*shape[:4], -1), order="F"), -1, 0).reshape(-1, *spatial_shape)
-    directions = np.reshape(header.GetDirection(), (header.GetDimension(), -1))
-    affine = np.eye(4)
-    affine[:rank, :rank] = (directions * header.GetSpacing())[:rank, :rank]
-    affine[:rank, 3] = header.GetOrigin()[:rank]
-    has_channels = shape[0] > 1 or len(shape) > 4
-    return StoredImage(voxels, checked_affine(LPS_TO_RAS @ affine, spatial_shape), "last" if has_channels else "none")
+    affine = checked_affine(_affine(header, len(shape) - 1), spatial_shape)
+    return StoredImage(voxels, affine, "last" if shape[0] > 1 or len(shape) > 4 else "none")
 
 
 def files(path: str) -> list[str]:
-    return list(dict.fromkeys([path, _header_text(path)[1]]))
+    return list(dict.fromkeys([path, _read_header(path).data_path]))
 
 
 def size_hint(path: str) -> int:
-    _header_text(path)
-    shape, dtype = _layout(_read_header(path))
+    shape, dtype = _read_header(path).layout()
     return math.prod(shape) * dtype.itemsize
 
 
-def _header_text(path: str) -> tuple[bytes, str]:
-    """The header's bytes, and the file that holds the voxels."""
+def _read_header(path: str) -> _Header:
     with open(path, "rb") as file:
         start = file.read(_LONGEST_HEADER)
     if not (last_field := _LAST_FIELD.search(start)):
         raise DataError("it does not start with a whole MetaImage header")
+    parser = configparser.ConfigParser(delimiters="=", allow_no_value=True, strict=False, interpolation=None)
+    parser.read_file(
+        ["[image]", *(line.strip().decode("latin-1") for line in start[: last_field.start()].splitlines())]
+    )
     name = os.fsdecode(last_field[1]).strip()
-    return start[: last_field.end()], path if name.upper() == "LOCAL" else data_file_beside(path, name)
+    return _Header(parser["image"], last_field.end(), path if name.upper() == "LOCAL" else data_file_beside(path, name))
 
 
-def _storage_field(text: bytes, name: str) -> bytes:
-    field = re.search(rf"^\s*{name}\s*[=:]\s*(\S+)".encode(), text, re.MULTILINE)
-    return field[1].lower() if field else b""
-
-
-def _is_set(text: bytes, name: str) -> bool:
-    return _storage_field(text, name)[:1] in (b"t", b"1")
-
-
-def _read_header(path: str) -> Any:
-    header = sitk.ImageFileReader()
-    header.SetImageIO("MetaImageIO")
-    header.SetFileName(path)
-    try:
-        header.ReadImageInformation()
-    except RuntimeError as error:
-        raise DataError("its MetaImage header is damaged") from error
-    return header
-
-
-def _layout(header: Any) -> tuple[list[int], np.dtype[Any]]:
-    """The stored shape, with a voxel's components first, and the type of one component."""
-    dtype = sitk.GetArrayViewFromImage(sitk.Image([1, 1], header.GetPixelID())).dtype
-    return [header.GetNumberOfComponents(), *header.GetSize()], dtype
+def _affine(header: _Header, axes: int) -> NDArray[np.float64]:
+    directions = header.numbers("TransformMatrix", "Rotation", "Orientation", default=np.eye(axes)).T
+    spacing = header.numbers("ElementSpacing", "ElementSize", default=np.ones(axes))
+    rank, affine = min(axes, 3), np.eye(4)
+    affine[:rank, :rank] = (directions * spacing)[:rank, :rank]
+    affine[:rank, 3] = header.numbers("Offset", "Origin", "Position", default=np.zeros(axes))[:rank]
+    return LPS_TO_RAS @ affine

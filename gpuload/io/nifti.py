@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
+from gpuload.io.extras import import_extra
 from gpuload.io.geometry import checked_affine
 from gpuload.io.scaling import scales_to_whole_numbers
 from gpuload.io.streams import VoxelStream
@@ -110,6 +111,7 @@ def _layout(header: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 def _affine(header: Any, header_path: str, spatial_shape: tuple[int, ...]) -> NDArray[np.float64]:
     if isinstance(header, _ANALYZE) and _spm_matrix_file(header_path):
+        import_extra("scipy", "the .mat file of an Analyze image", "scipy")
         return checked_affine(nibabel.Spm2AnalyzeImage.from_filename(header_path).affine, spatial_shape)
     try:
         return checked_affine(header.get_best_affine(), spatial_shape)
@@ -121,5 +123,5 @@ def _affine(header: Any, header_path: str, spatial_shape: tuple[int, ...]) -> ND
 
 def _spm_matrix_file(header_path: str) -> str | None:
     """Analyze has no orientation, so SPM keeps it in a third file."""
-    path = _PAIR_SUFFIX.sub(".mat", header_path)
+    path = _PAIR_SUFFIX.sub(r".mat\2", header_path)
     return path if os.path.isfile(path) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any, BinaryIO
 
@@ -12,11 +13,14 @@ from PIL import Image, ImageMode, UnidentifiedImageError
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
-from gpuload.io.limits import check_size
+from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size
 
 # Content decides among these, since a JPEG named .png is common. No other Pillow plugin sees the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF")
 _IDENTITY = np.eye(4)
+# At best a pixel takes one bit, before PNG's deflate; in JPEG, a block of 8 x 8 pixels does.
+_MOST_PIXELS_PER_BYTE = {"BMP": 8, "PNG": 8 * BEST_DEFLATE_RATIO, "JPEG": 8 * 64}
+_SMALL_PICTURE = 512 * 512
 # Pillow would keep only the high byte of these.
 _DEEP_COLOUR_PNG = ("RGB;16B", "RGBA;16B", "LA;16B")
 _TIFF_BITS, _TIFF_PLANAR, _TIFF_SAMPLE_FORMAT = 258, 284, 339
@@ -26,6 +30,7 @@ def decode(path: str) -> StoredImage:
     with open(path, "rb") as file:
         picture = _open(file)
         check_size(_decoded_size(picture))
+        _check_pixels_fit(picture, file)
         if picture.format == "PNG":
             picture.verify()  # decoding alone skips the checksums of the pixel chunks
             picture = _open(file)
@@ -59,6 +64,15 @@ def _open(file: BinaryIO) -> Image.Image:
             "the header describes more pixels than Pillow's limit. "
             "If the file is sound, raise PIL.Image.MAX_IMAGE_PIXELS"
         ) from None
+
+
+def _check_pixels_fit(picture: Image.Image, file: BinaryIO) -> None:
+    """Pillow allocates what the header claims, and pads a JPEG that ends early with grey."""
+    if (pixels := picture.width * picture.height) < _SMALL_PICTURE or picture.info.get("compression"):
+        return
+    stored_size = os.fstat(file.fileno()).st_size
+    if pixels > stored_size * _MOST_PIXELS_PER_BYTE.get(str(picture.format), math.inf):
+        raise DataError(f"the header describes {pixels:,} pixels, which a file of {stored_size:,} bytes cannot hold")
 
 
 def _page_count(picture: Any) -> int:

@@ -21,6 +21,7 @@ _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 # A leading zero marks an identifier, which stays text.
 _INTEGER = re.compile(r"[+-]?(0|[1-9]\d{0,17})")
 _DECIMAL = re.compile(r"[+-]?((0|[1-9]\d{0,17})([.,]\d+)?|\.\d+)([eE][+-]?\d{1,2})?")
+_CLASS_NUMBER = re.compile(r"-?\d{1,18}([.,]00?)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -58,7 +59,7 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
 def _header_and_rows(text: str, base: str) -> tuple[_Row, list[_Row]]:
     """The delimiter is the one that splits the header into most columns."""
     if "\0" in text:
-        raise DataError("it is not UTF-8 text. Save it again as UTF-8")
+        raise DataError("it holds NUL bytes, so it is not plain text. Save it again as UTF-8")
     headers = {delimiter: header for delimiter in _DELIMITERS if (header := _header(_rows(text, delimiter), base))}
     if not headers:
         raise DataError("it needs a header row, such as 'image,label', above rows that name image files")
@@ -111,15 +112,25 @@ def _column(name: str, cells: list[str], lines: list[int], base: str) -> list[An
                 raise DataError(f"line {line}: the column {name!r} has no value. Fill it in or remove the row")
     if holds_paths:
         return [_path(cell, line, base) for cell, line in zip(cells, lines, strict=True)]
-    if all(map(_INTEGER.fullmatch, cells)) or (name == "label" and all(map(str.isdecimal, cells))):
+    if name == "label" and all(map(_CLASS_NUMBER.fullmatch, cells)):
+        return [int(re.split("[.,]", cell)[0]) for cell in cells]
+    if all(map(_INTEGER.fullmatch, cells)):
         return [int(cell) for cell in cells]
+    return _numbers_or_text(name, cells, lines)
+
+
+def _numbers_or_text(name: str, cells: list[str], lines: list[int]) -> list[Any]:
     present = [(cell, line) for cell, line in zip(cells, lines, strict=True) if cell.lower() not in _NO_VALUE]
+    numbers = [(cell, line) for cell, line in present if _DECIMAL.fullmatch(cell)]
     words = [(cell, line) for cell, line in present if not _DECIMAL.fullmatch(cell)]
-    if name == "label" and 0 < len(words) < len(present) / 2:
-        raise DataError(f"line {words[0][1]}: the label {words[0][0]!r:.60} is text, but most labels are numbers")
-    if words or not present:
+    # Whole numbers among words may be identifiers (12, 13, 13b). Labels and measurements may not.
+    is_quantity = name == "label" or not all(_INTEGER.fullmatch(cell) for cell, _ in numbers)
+    if is_quantity and 0 < len(words) < len(numbers):
+        cell, line = words[0]
+        raise DataError(f"line {line}: {cell!r:.60} in the column {name!r} is not a plain number, as the others are")
+    if words or not numbers:
         return cells
-    with_comma = [(cell, line) for cell, line in present if "," in cell]
+    with_comma = [(cell, line) for cell, line in numbers if "," in cell]
     if with_comma and all(_THOUSANDS_OR_DECIMAL.fullmatch(cell) for cell, _ in with_comma):
         cell, line = with_comma[0]
         raise DataError(
