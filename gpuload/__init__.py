@@ -1,1 +1,37 @@
 """A GPU-native data loader for medical imaging."""
+
+from gpuload import transforms
+from gpuload.core.errors import DataError, SetupError
+from gpuload.core.image import Image
+from gpuload.data.collate import list_data_collate, pad_list_data_collate
+from gpuload.data.dataset import CacheDataset, Dataset
+from gpuload.data.loader import DataLoader
+from gpuload.data.partition import partition_dataset
+from gpuload.data.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
+from gpuload.data.seeding import set_determinism
+from gpuload.io import datalist, load_decathlon_datalist, read
+from gpuload.primitives.tags import metadata
+from gpuload.transforms.own import batched, deterministic
+
+__all__ = [
+    "CacheDataset",
+    "DataError",
+    "DataLoader",
+    "Dataset",
+    "DecathlonDataset",
+    "Image",
+    "MedMNISTDataset",
+    "MedNISTDataset",
+    "SetupError",
+    "batched",
+    "datalist",
+    "deterministic",
+    "list_data_collate",
+    "load_decathlon_datalist",
+    "metadata",
+    "pad_list_data_collate",
+    "partition_dataset",
+    "read",
+    "set_determinism",
+    "transforms",
+]

@@ -1,0 +1,1 @@
+"""Runs a plan: fills the cache, works ahead of the loop, and launches batches."""

@@ -1,0 +1,3 @@
+from gpuload.cli import main
+
+main()

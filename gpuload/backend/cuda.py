@@ -1,0 +1,158 @@
+"""An NVIDIA GPU as a device. CuPy compiles and launches; torch owns memory and streams."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gpuload.backend.device import Device, Kernel, Memory
+from gpuload.backend.host import anonymous_memory
+from gpuload.backend.variant import Extent, Variant
+from gpuload.core.errors import SetupError
+
+NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
+
+_RUN, _GATHER_THREADS = 4, 256  # as in kernels/
+_GRID_LIMIT = 65535
+_PORTABLE_AND_MAPPED = 3
+
+Dimensions = tuple[int, int, int]
+
+
+@lru_cache(maxsize=1024)
+def launch_shape(entry: str, x: int, y: int, z: int) -> tuple[tuple[int, int], Dimensions]:
+    """The grid (less its rows) and the block for kernels/launch.h."""
+    if entry == "gather":
+        return (y, x), (_GATHER_THREADS, 1, 1)
+    runs = -(-z // _RUN)
+    along_z = min(8 if y > 1 else 128, 1 << (runs - 1).bit_length())
+    along_x = min(4, 1 << (x - 1).bit_length())
+    along_y = 128 // (along_z * along_x)
+    return (-(-runs // along_z) * -(-y // along_y), -(-x // along_x)), (along_z, along_y, along_x)
+
+
+def grid_launcher(variant: Variant, function: Any) -> Kernel:
+    """Launches `function(grid, block, arguments, stream=)`, in several grids where one cannot hold all rows."""
+
+    def launch(table: int, extent: Extent, buffers: list[int], stream: Any) -> None:
+        rows, x, y, z, _ = extent
+        grid, block = launch_shape(variant.entry, x, y, z)
+        for first in range(0, rows, _GRID_LIMIT):
+            arguments = (table + first * variant.row_bytes, x, y, z, *buffers)  # CuPy passes an int as 64 bits
+            function((*grid, min(rows - first, _GRID_LIMIT)), block, arguments, stream=stream)
+
+    return launch
+
+
+def install_command() -> str:
+    major = (torch.version.cuda or "13").split(".")[0]
+    return f'pip uninstall -y cupy-cuda12x cupy-cuda13x && pip install "cupy-cuda{major}x[ctk]"'
+
+
+def _import_cupy() -> Any:
+    """CuPy, once it has shown that it can compile for torch's version of CUDA."""
+    try:
+        import cupy
+
+        theirs = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        if str(theirs) != str(torch.version.cuda).split(".")[0]:
+            raise ImportError(f"it is built for CUDA {theirs}, and torch for CUDA {torch.version.cuda}")
+        cupy.RawModule(code='extern "C" __global__ void probe() {}').get_function("probe")
+    except Exception as error:  # a missing library surfaces as almost any type
+        raise SetupError(
+            f"gpuload needs CuPy to use the GPU, and it does not work here ({error}). Run: {install_command()}\n"
+            'To load on the CPU instead, pass device="cpu".'
+        ) from error
+    return cupy
+
+
+class CudaDevice(Device):
+    is_gpu = True
+
+    def __init__(self, index: int) -> None:
+        super().__init__(torch.device("cuda", index))
+        self._index = index
+        with torch.cuda.device(index):
+            self._cupy = _import_cupy()
+        self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "stage")}  # type: ignore[no-untyped-call]
+        self._streams: dict[int, Any] = {}
+
+    def _build(self, variant: Variant) -> Kernel:
+        cuda, index = self._cupy.cuda, self._index
+        with cuda.Device(index):
+            module = self._cupy.RawModule(code=variant.source(), options=NVRTC_OPTIONS)
+            launch = grid_launcher(variant, module.get_function("kernel"))
+
+        def launch_here(table: int, extent: Extent, buffers: list[int], stream: Any) -> None:
+            if cuda.runtime.getDevice() == index:
+                return launch(table, extent, buffers, stream)
+            with cuda.Device(index):
+                return launch(table, extent, buffers, stream)
+
+        return launch_here
+
+    def memory(self) -> Memory:
+        free, total = torch.cuda.mem_get_info(self._index)
+        held = torch.cuda.memory_reserved(self._index)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
+        return Memory(total, min(free + held, allowed), held, torch.cuda.max_memory_reserved(self._index))
+
+    def host_memory(self, size: int) -> torch.Tensor:
+        """Registered in place, because torch's pinned allocator rounds up to a power of two."""
+        memory = anonymous_memory(size)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        runtime = self._cupy.cuda.runtime
+        try:
+            with self._cupy.cuda.Device(self._index):
+                runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)
+        except runtime.CUDARuntimeError as error:
+            raise MemoryError(f"could not pin {size} bytes: {error}") from error
+        array = np.frombuffer(memory, np.uint8)
+        weakref.finalize(array, self._unregister, address, memory, os.getpid()).atexit = False
+        return torch.from_numpy(array)
+
+    def _unregister(self, address: int, _kept_mapped: object, owner: int) -> None:
+        if os.getpid() == owner:  # a forked child has no CUDA context
+            torch.cuda.synchronize(self._index)  # a queued kernel may still read it
+            self._cupy.cuda.runtime.hostUnregister(address)
+
+    def transfer_memory(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def upload(self, values: torch.Tensor) -> torch.Tensor:
+        return values.pin_memory().to(self.place, non_blocking=True)
+
+    def stream(self) -> Any:
+        current = torch.cuda.current_stream(self._index)
+        if current.cuda_stream not in self._streams:  # CuPy does not follow torch's current stream
+            self._streams[current.cuda_stream] = self._cupy.cuda.Stream.from_external(current)
+        return self._streams[current.cuda_stream]
+
+    def aside(self, purpose: Literal["fill", "stage"]) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._side[purpose])
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream(self._index).record_event()
+
+    def use(self, tensors: Iterable[torch.Tensor], after: Any = None) -> None:
+        current = torch.cuda.current_stream(self._index)
+        if after is not None:
+            current.wait_event(after)
+        for tensor in tensors:
+            if tensor.is_cuda:
+                tensor.record_stream(current)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self._index).synchronize()
+
+    def settle(self) -> None:
+        torch.cuda.synchronize(self._index)
+        torch.cuda.empty_cache()

@@ -1,0 +1,125 @@
+"""Cached samples, as columns, so that hundreds of batches are looked up without a Python loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+import numpy as np
+import torch
+
+from gpuload.primitives.history import Start
+from gpuload.primitives.items import Form, Key
+from gpuload.primitives.source import Source, row_major
+from gpuload.primitives.structs import Array, Pointer, i64
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Scope, Traits, Volume
+
+# The numbers that `Entries.cells` holds of each image; its extent takes the last three.
+ADDRESS, FORMAT, EXTENT, CELL = 0, 1, slice(2, 5), 5
+
+
+class Tier(IntEnum):
+    """FRESH samples were just computed, and lie on the device without being cached."""
+
+    VRAM = 0
+    HOST = 1
+    DISK = 2
+    FRESH = 3
+    NOWHERE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """What samples must share to be traced together. Equal ones are one object. A key with no traits is no image."""
+
+    form: Form
+    keys: tuple[Key, ...]
+    traits: tuple[Traits | None, ...]
+
+    @staticmethod
+    @cache
+    def of(form: Form, keys: tuple[Key, ...], traits: tuple[Traits | None, ...]) -> Structure:
+        return Structure(form, keys, traits)
+
+
+@dataclass(eq=False)
+class Slab:
+    """One allocation with the images of several samples, each sample's within its `bounds`."""
+
+    memory: torch.Tensor
+    samples: Array
+    bounds: Array
+
+
+@dataclass
+class Entries:
+    """Per sample, and in `cells`, `values` and `stored` per key too. The value of an image is its provenance.
+
+    An image on disk has a `stored` object in place of an address.
+    """
+
+    structures: Array
+    tiers: Array
+    slabs: Array
+    cells: Array
+    values: Array
+    stored: Array
+
+    @classmethod
+    def blank(cls, samples: int, keys: int) -> Entries:
+        return cls(
+            np.empty(samples, object),
+            np.full(samples, Tier.NOWHERE, np.int8),
+            np.empty(samples, object),
+            np.zeros((samples, keys, CELL), np.int64),
+            np.empty((samples, keys), object),
+            np.empty((samples, keys), object),
+        )
+
+    def __len__(self) -> int:
+        return len(self.tiers)
+
+    def take(self, rows: Array) -> Entries:
+        return Entries(*(column.take(rows, axis=0) for column in vars(self).values()))
+
+    def put(self, rows: Array, other: Entries) -> None:
+        keys = other.cells.shape[1]
+        if keys > self.cells.shape[1]:
+            wider = Entries.blank(len(self), keys)
+            wider.put(np.arange(len(self)), self)
+            vars(self).update(vars(wider))
+        self.structures[rows], self.tiers[rows], self.slabs[rows] = other.structures, other.tiers, other.slabs
+        self.cells[rows, :keys], self.values[rows, :keys], self.stored[rows, :keys] = (
+            other.cells,
+            other.values,
+            other.stored,
+        )
+
+    def trace(self, scope: Scope) -> Trace:
+        """The samples, which must have one structure, as lazy volumes."""
+        structure = self.structures[0]
+        owners = tuple(slab.memory for slab in set(self.slabs) if slab is not None)
+        in_host = self.tiers == Tier.HOST
+        far = in_host if scope.setting.device.is_gpu and in_host.any() else None
+        on_disk = bool((self.tiers == Tier.DISK).any())
+        values: dict[Key, Volume | Array] = {}
+        for index, (key, traits) in enumerate(zip(structure.keys, structure.traits, strict=True)):
+            values[key] = self.values[:, index]
+            if traits is not None:
+                cells = np.ascontiguousarray(self.cells[:, index].T)
+                data, extent = Pointer(None, cells[ADDRESS], i64(0)), cells[EXTENT]
+                stored = self.stored[:, index] if on_disk else None
+                source = Source(
+                    data,
+                    row_major(extent),
+                    cells[FORMAT],
+                    traits.channels,
+                    extent,
+                    owners=owners,
+                    far=far,
+                    stored=stored,
+                )
+                values[key] = Volume(scope, source, traits, extent, Start(self.values[:, index]), key)  # type: ignore[arg-type]
+        return Trace(scope, structure.form, values)

@@ -1,0 +1,124 @@
+"""The end of the head: checks its results, and writes them into one slab as narrowly as loses nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Slab, Structure, Tier
+from gpuload.core.dtypes import DTYPES
+from gpuload.primitives import pointwise
+from gpuload.primitives.history import Provenance
+from gpuload.primitives.items import Key, column, is_image
+from gpuload.primitives.reduce import audit, require_finite
+from gpuload.primitives.source import ITEM_SIZES, Source, row_major
+from gpuload.primitives.steps import Step
+from gpuload.primitives.structs import Array, Buffer, Pointer, i64
+from gpuload.primitives.trace import Hidden, Trace
+from gpuload.primitives.volume import Volume
+
+ALIGNMENT = 16
+
+
+def _formats_key(key: Key) -> Hidden:
+    return Hidden((), f"formats of {key!r}")
+
+
+@dataclass(frozen=True)
+class Settle(Step):
+    """Makes every image a checked volume, and chooses its format.
+
+    `guarded` are the keys that may hold no NaN (None for all); if the tail `may_mend` them, they are only marked.
+    """
+
+    guarded: frozenset[Key] | None
+    may_mend: bool
+    takes_arrays: bool
+    has_tail: bool
+    halves: bool
+
+    @property
+    def name(self) -> str:
+        return "check and pack"
+
+    def lower(self, trace: Trace) -> None:
+        scope = trace.scope
+        scope.setting = replace(scope.setting, guards_values=False)
+        for key, value in list(trace.values.items()):
+            if isinstance(value, Volume) or (self.takes_arrays and all(map(is_image, value))):
+                volume = trace.raw(key)
+                # The tail takes axis 0 for channels, and could no longer re-read a volume that way once it is on disk.
+                if self.has_tail and volume.traits.layout != "first" and volume.ndim > 1:
+                    volume = trace[key]
+                trace[key], trace[_formats_key(key)] = self._settled(volume)
+
+    def _settled(self, volume: Volume) -> tuple[Volume, Array]:
+        transposed = volume.fastest is not None and (volume.fastest != 2).any()
+        if transposed or not isinstance(volume.node, Source):
+            volume = volume.stored(row_major_order=True)
+        formats = np.full(volume.scope.count, DTYPES.index(volume.dtype))
+        if volume.dtype.itemsize == 1:
+            return volume.but(suspect=False), formats
+        found = audit(volume)
+        guarded = self.guarded is None or volume.key in self.guarded
+        if guarded and not self.may_mend:
+            require_finite(volume, found.not_finite)
+        if self.halves and volume.dtype in (torch.float32, torch.float64):
+            formats[:] = DTYPES.index(torch.float16)
+        for narrow in (torch.int16, torch.uint8):
+            fits = (
+                (found.fractional == 0)
+                & (found.low >= torch.iinfo(narrow).min)
+                & (found.high <= torch.iinfo(narrow).max)
+            )
+            if narrow.itemsize < volume.dtype.itemsize:
+                formats[fits] = DTYPES.index(narrow)
+        halved = (formats == DTYPES.index(torch.float16)) & (volume.dtype != torch.float16)
+        if halved.any():
+            largest = np.maximum(-found.low, found.high)
+            with volume.scope.only(halved):
+                volume.require(
+                    (largest <= torch.finfo(torch.float16).max) | np.isinf(largest),
+                    lambda row: f"its value {largest[row]:g} would overflow cache_dtype='float16'. Scale it first.",
+                )
+                volume = pointwise.cast(volume, torch.float16).but(deliver=volume.traits.deliver)
+        return volume.but(suspect=guarded and bool(found.not_finite.any())), formats
+
+
+def pack(trace: Trace) -> Entries:
+    scope = trace.scope
+    chosen: dict[Key, Array] = {}
+    for key, value in list(trace.values.items()):
+        if isinstance(value, Volume):
+            default = np.full(scope.count, DTYPES.index(value.dtype))
+            chosen[key] = trace.values.pop(_formats_key(key), default)  # type: ignore[assignment]
+    volumes = {key: value for key, value in trace.values.items() if isinstance(value, Volume)}
+    sizes = np.zeros((scope.count, len(volumes) + 1), np.int64)
+    for index, (key, volume) in enumerate(volumes.items()):
+        sizes[:, index] = -(-volume.voxels * ITEM_SIZES[chosen[key]] // ALIGNMENT) * ALIGNMENT
+    offsets = sizes.cumsum().reshape(sizes.shape) - sizes
+    bounds = np.append(0, offsets[:, -1])
+    memory = scope.setting.device.lasting_memory(max(int(bounds[-1]), 1))
+
+    entries, keys = Entries.blank(scope.count, len(trace.values)), tuple(trace.values)
+    for index, key in enumerate(keys):
+        if key not in volumes:
+            entries.values[:, index] = trace.values[key]
+            continue
+        volume, offset = volumes[key], offsets[:, list(volumes).index(key)]
+        out = Pointer(Buffer([len(memory)], torch.uint8, memory), offset, i64(1))
+        present = np.unique(chosen[key])
+        for stored_as in present:
+            with scope.only(None if len(present) == 1 else chosen[key] == stored_as):
+                scope.launch(*volume.sink(out, row_major(volume.extent), DTYPES[stored_as]), volume.voxels)
+        cells = entries.cells[:, index]
+        cells[:, ADDRESS], cells[:, FORMAT], cells[:, EXTENT] = memory.data_ptr() + offset, chosen[key], volume.extent.T
+        entries.values[:, index] = column(Provenance(volume.history, row) for row in range(scope.count))
+    if steps := frozenset().union(*(volume.steps for volume in volumes.values())):
+        scope.program.note("store", steps)
+    traits = tuple(volumes[key].traits if key in volumes else None for key in keys)
+    entries.structures[:], entries.tiers[:] = Structure.of(trace.form, keys, traits), Tier.FRESH
+    entries.slabs[:] = Slab(memory, scope.rows.sample, bounds)
+    return entries

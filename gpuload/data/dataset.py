@@ -1,0 +1,171 @@
+"""Datasets: a list of samples and a recipe, over one cache. The classes differ only in their presets."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from gpuload.backend import DeviceLike, check_device
+from gpuload.core.draws import derive
+from gpuload.core.dtypes import as_dtype
+from gpuload.core.errors import DataError
+from gpuload.core.sizes import Budget, Size
+from gpuload.engine.control import Cache
+from gpuload.engine.delivery import Delivery, Metadata
+from gpuload.engine.feed import gather
+from gpuload.engine.options import Options
+from gpuload.engine.schedule import Span
+from gpuload.engine.tail import Tail
+from gpuload.plan import Split
+from gpuload.plan.report import Plan
+from gpuload.transforms.arguments import is_number, option, require, whole_numbers
+from gpuload.transforms.base import Transform, torch_seed
+from gpuload.transforms.compose import Callables, Compose
+
+OnError = Literal["raise", "skip"]
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """Caches nothing: the loader's threads build every sample again, ahead of the loop.
+
+    `device` is where the kernels run and the results arrive; by default torch's current GPU at first use, or the CPU.
+    With `on_error="skip"`, a sample with a DataError is listed in `skipped`, and the loader puts another in its place.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Callables = None,
+        *,
+        device: DeviceLike = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+            raise TypeError(f"data must be a list of samples, got {type(data).__name__}. gpuload.datalist makes one.")
+        check_device(device)
+        options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
+        self._data, self._transform = data, transform
+        self.cache = self._cache_for(options)
+
+    def _cache_for(self, options: Options) -> Cache:
+        given = self._transform
+        options.capacity = self._capacity()
+        # A copy, so that a list which the user goes on changing cannot part the cache from its samples.
+        data = list(self._data) if isinstance(self._data, list) else self._data
+        return Cache(data, Split.of(given if type(given) is Compose else Compose(given, lazy=None)), options)
+
+    def _capacity(self) -> int:
+        return 0
+
+    @property
+    def data(self) -> Sequence[Any]:
+        return self._data
+
+    @data.setter
+    def data(self, data: Sequence[Any]) -> None:
+        self.set_data(data)
+
+    def set_data(self, data: Sequence[Any]) -> None:
+        """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
+        self._data = data
+        self.cache = self._cache_for(self.cache.options).inheriting(self.cache)
+
+    @property
+    def transform(self) -> Any:
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Callables) -> None:
+        self._transform = transform
+        self.cache = self._cache_for(self.cache.options)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.cache.split, partial(self.cache.rehearse, meta=False))
+
+    @property
+    def skipped(self) -> dict[int, DataError]:
+        return self.cache.skipped
+
+    def next_seed(self) -> int:
+        return self._transform.next_seed() if isinstance(self._transform, Transform) else torch_seed()
+
+    def __len__(self) -> int:
+        return len(self.cache.data)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One finished sample, or the list of its crops. A slice or a list of indices gives a Subset."""
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        if np.ndim(index):
+            return Subset(self, index)
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is outside a dataset of {len(self)} samples")
+        engine, samples = self.cache.engine, np.array([operator.index(index) % len(self)])
+        engine.check_files(samples)
+        keys = derive(self.next_seed() if engine.split.tail else 0, samples)
+        span, entries = gather(engine, Span(0, np.arange(2), samples, keys), np.arange(len(self)), [])
+        engine.hits[entries.tiers[0]] += 1
+        return Tail(engine.split, engine.setting, Delivery(metadata=Metadata())).item(span, entries)
+
+
+class CacheDataset(Dataset):
+    """Keeps the head's results in VRAM up to `vram_budget`, then in pinned host memory up to `host_budget`.
+
+    Only the first min(cache_num, len * cache_rate) samples are kept; the rest are built again as they are needed.
+    `num_workers` threads fill the cache when a loader first needs it, or sample by sample with `runtime_cache`.
+    Batches are always contiguous copies, which satisfies any `copy_cache` and `as_contiguous`.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Callables = None,
+        cache_num: int = sys.maxsize,
+        cache_rate: float = 1.0,
+        num_workers: int | None = None,
+        progress: bool = True,
+        copy_cache: bool = True,
+        as_contiguous: bool = True,
+        hash_as_key: bool = False,
+        hash_func: Callable[..., bytes] | None = None,
+        runtime_cache: bool | str = False,
+        *,
+        vram_budget: Size | None = None,
+        host_budget: Size | None = None,
+        cache_dtype: Any = None,
+        device: DeviceLike = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        whole_numbers("cache_num", cache_num, least=0)
+        whole_numbers("num_workers", num_workers, least=0, optional=True)
+        require(
+            is_number(cache_rate) and 0 <= cache_rate <= 1, f"cache_rate must be between 0 and 1, got {cache_rate!r}"
+        )
+        require(not hash_as_key and hash_func is None, "hash_as_key and hash_func are not supported: leave them out")
+        require(
+            runtime_cache in (False, True, "threads"),
+            f"runtime_cache must be False, True or 'threads': {runtime_cache!r}",
+        )
+        require(cache_dtype is None or as_dtype(cache_dtype) == torch.float16, "cache_dtype must be None or 'float16'")
+        self._cache_num, self.cache_rate = int(cache_num), cache_rate
+        super().__init__(data, transform, device=device, on_error=on_error)
+        options = self.cache.options
+        options.vram = None if vram_budget is None else Budget.parse(vram_budget, "vram_budget")
+        options.host = None if host_budget is None else Budget.parse(host_budget, "host_budget")
+        options.fills_first, options.progress, options.halves = not runtime_cache, progress, cache_dtype is not None
+        options.workers = None if num_workers is None else max(1, num_workers)
+
+    def _capacity(self) -> int:
+        return min(self._cache_num, int(len(self._data) * self.cache_rate))
+
+    @property
+    def cache_num(self) -> int:
+        return self.cache.options.capacity

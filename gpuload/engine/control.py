@@ -1,0 +1,173 @@
+"""A dataset's cache, as users see and steer it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuload.cache.entries import Tier
+from gpuload.core.errors import DataError
+from gpuload.core.sizes import Budget, Size, format_size
+from gpuload.engine.engine import Engine, setting_for
+from gpuload.engine.head import Head, missing_files, missing_files_error
+from gpuload.engine.options import Options
+from gpuload.plan import Split
+from gpuload.plan.report import Rehearsal
+from gpuload.primitives.output import Output
+from gpuload.primitives.program import NeedsReadBack, Note
+
+_UNCHANGED: Any = object()
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Bytes, samples and hits for each tier. `misses` counts samples that a batch had to have built.
+
+    `decoded` is how many samples were built from their source files so far. `working_bytes` is the most memory that
+    was set aside for building at one time, apart from the budgets.
+    """
+
+    samples: int = 0
+    vram_bytes: int = 0
+    host_bytes: int = 0
+    disk_bytes: int = 0
+    vram_items: int = 0
+    host_items: int = 0
+    disk_items: int = 0
+    vram_hits: int = 0
+    host_hits: int = 0
+    disk_hits: int = 0
+    misses: int = 0
+    decoded: int = 0
+    vram_budget: int = 0
+    host_budget: int = 0
+    working_bytes: int = 0
+
+    def __str__(self) -> str:
+        lines = [f"{'tier':6}{'samples':>9}{'size':>12}{'budget':>12}{'hits':>10}"]
+        for tier in ("vram", "host", "disk"):
+            items, size, hits = (getattr(self, f"{tier}_{what}") for what in ("items", "bytes", "hits"))
+            budget = "" if tier == "disk" else format_size(getattr(self, f"{tier}_budget"))
+            lines.append(f"{tier:6}{items:9}{format_size(size):>12}{budget:>12}{hits:10}")
+        working = format_size(self.working_bytes)
+        lines.append(
+            f"{self.samples} samples, {self.decoded} decoded, {self.misses} misses, {working} of working memory"
+        )
+        return "\n".join(lines)
+
+
+class Cache:
+    """Nothing is chosen or allocated until `engine` is first asked for."""
+
+    def __init__(self, data: Sequence[Any], split: Split, options: Options) -> None:
+        self.data, self.split, self.options = data, split, options
+        self._engine: Engine | None = None
+
+    @property
+    def engine(self) -> Engine:
+        if torch.utils.data.get_worker_info() is not None and self._is_on_gpu():
+            raise RuntimeError(
+                "A gpuload dataset cannot use the GPU inside the worker processes of torch's DataLoader. "
+                'Use gpuload.DataLoader, which needs no workers, or build the dataset with device="cpu".'
+            )
+        if self._engine is None:
+            self._engine = Engine(self.data, self.split, self.options)
+        return self._engine
+
+    def _is_on_gpu(self) -> bool:
+        """Without touching CUDA, which a forked process cannot."""
+        device = self.options.device if self._engine is None else self._engine.device
+        if device is None:
+            return torch.cuda.device_count() > 0
+        return bool(getattr(device, "is_gpu", str(device).partition(":")[0] != "cpu"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engine": None}
+
+    @property
+    def skipped(self) -> dict[int, DataError]:
+        """With `on_error="skip"`, the index and the fault of each bad sample found so far."""
+        return {} if self._engine is None else dict(sorted(self._engine.skipped.items()))
+
+    def fill(self) -> None:
+        """Builds samples now, until all are cached or the budgets are full."""
+        self.engine.fill(np.arange(len(self.data)), again=True)
+
+    def set_budget(self, vram: Size | None = _UNCHANGED, host: Size | None = _UNCHANGED) -> None:
+        """Moves samples between tiers at once; the batches stay the same. None is the default budget."""
+        given = {Tier.VRAM: ("vram", vram), Tier.HOST: ("host", host)}
+        budgets = {
+            tier: None if size is None else Budget.parse(size, name)
+            for tier, (name, size) in given.items()
+            if size is not _UNCHANGED
+        }
+        for tier, budget in budgets.items():
+            setattr(self.options, given[tier][0], budget)
+        if self._engine is not None:
+            self._engine.resident.set_budgets(budgets)
+
+    def clear(self) -> None:
+        """Frees the memory. The next use starts afresh."""
+        if self._engine is not None:
+            self._engine.resident.clear()
+            self._engine = None
+
+    def stats(self) -> CacheStats:
+        engine = self._engine
+        if engine is None:
+            return CacheStats(len(self.data))
+        resident = engine.resident
+        items = np.bincount(resident.directory.tiers, minlength=len(Tier)).tolist()
+        return CacheStats(
+            len(self.data),
+            *(*resident.held, 0),
+            *(*items[: Tier.DISK], 0),
+            *engine.hits[: Tier.NOWHERE],
+            engine.decoded,
+            *(allowance.limit for allowance in resident.allowances),
+            engine.head.working_bytes,
+        )
+
+    def _summary(self, on_gpu: bool) -> str:
+        options = self.options
+        if not options.capacity:
+            return "none, so the head runs again for every batch, ahead of the loop"
+        defaults = ("half of what the model leaves" if on_gpu else "0 B", "half of the free RAM")
+        vram, host = (
+            default if budget is None else f"{budget.amount:.0%}" if budget.is_share else format_size(budget.amount)
+            for budget, default in zip((options.vram, options.host), defaults, strict=True)
+        )
+        share = "" if options.capacity >= len(self.data) else f"the first {options.capacity} samples, in "
+        return f"{share}vram ({vram}), then host ({host}), then recomputed"
+
+    def rehearse(self, meta: bool) -> Rehearsal:
+        """Takes one sample through the recipe. Leaves no trace in the cache, and does not yet choose its device."""
+        setting = setting_for(self.data, self.split, self.options) if self._engine is None else self._engine.setting
+        head = Head(self.data, self.split, setting, self.options.halves)
+        head_notes: list[Note] = []
+        tail_notes: list[Note] = []
+        reads_back, launches = True, 0
+        for sample in range(len(self.data)):
+            try:
+                if missing_files(self.data, np.array([sample]), self.split) and not self.options.skips_errors:
+                    missing = missing_files(self.data, np.arange(len(self.data)), self.split)
+                    raise missing_files_error([path for paths in missing.values() for path in paths])
+                [entries] = head.run(*head.decode([sample]), notes=head_notes)
+            except DataError:
+                if not self.options.skips_errors:
+                    raise
+                head_notes.clear()
+                continue
+            with suppress(NeedsReadBack):
+                trace = head.rehearse(entries, np.array([sample]), tail_notes, meta or bool(self.split.rest))
+                reads_back, launches = False, Output(trace).program.launches
+            break
+        device = setting.device
+        return Rehearsal(
+            device.is_gpu, str(device), head_notes, self._summary(device.is_gpu), tail_notes, reads_back, launches
+        )

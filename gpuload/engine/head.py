@@ -1,0 +1,142 @@
+"""Builds samples from their source files: decodes them, runs the head, and checks that the tail will accept them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpuload import io
+from gpuload.cache.entries import Entries
+from gpuload.cache.packing import Settle, pack
+from gpuload.core.draws import derive
+from gpuload.core.errors import DataError
+from gpuload.core.memory import ram
+from gpuload.plan import Split
+from gpuload.primitives.channels import Diverges
+from gpuload.primitives.items import Sample, unpacked
+from gpuload.primitives.program import NeedsReadBack, Note, Program
+from gpuload.primitives.steps import Placed, keys_written, lower, trace_samples
+from gpuload.primitives.structs import Array
+from gpuload.primitives.tags import tags_in
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Rows, Scope, Setting
+
+# Small samples go through the head together, until they come to this many bytes.
+SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
+# The decoded file, its upload, the head's result and the packed copy.
+_COPIES = 4
+
+
+def _bytes_in(item: Any) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in unpacked(item)[1].values())
+
+
+def missing_files(data: Sequence[Any], samples: Array, split: Split) -> dict[int, list[str]]:
+    if not split.loaders:
+        return {}
+    lacking = ((i, [path for path in split.paths(data[i]) if not os.path.exists(path)]) for i in samples.tolist())
+    return {sample: paths for sample, paths in lacking if paths}
+
+
+def missing_files_error(paths: Sequence[str]) -> DataError:
+    more = f", and {len(paths) - 5} more" if len(paths) > 5 else ""
+    count = "1 file of the data list is" if len(paths) == 1 else f"{len(paths)} files of the data list are"
+    relative = "" if all(map(os.path.isabs, paths[:5])) else f". Relative paths start at {os.getcwd()}"
+    return DataError(f"{count} missing: {', '.join(paths[:5])}{more}{relative}")
+
+
+class Head:
+    """Safe to call from many threads. It lets only as many work at once as a quarter of the free memory holds."""
+
+    def __init__(self, data: Sequence[Any], split: Split, setting: Setting, halves: bool) -> None:
+        self.data, self.split = data, split
+        self.setting = replace(setting, keeps_details=True)
+        self._settle = Settle(
+            guarded=keys_written(split.steps),
+            may_mend=any(placed.step.may_mend_nan() for placed in split.tail),
+            takes_arrays=bool(split.head or split.planned or not split.tail),
+            has_tail=bool(split.planned),
+            halves=halves,
+        )
+        self._preparations = [
+            work for placed in split.loaders if placed in split.head and (work := placed.step.preparation())
+        ]
+        self._rehearsed = np.zeros(len(data), bool)
+        self._room = min(ram()[1], (memory := setting.device.memory()).usable - memory.held) // 4
+        self._turns = threading.Condition()
+        self._busy = 0
+        self._largest = 0  # bytes of a sample, before or after the head
+        self._growth: float | None = None  # the most that the head has enlarged samples
+        self.working_bytes = 0
+
+    def sample_bytes(self, sample: int) -> int:
+        """The most that any sample has taken, or a guess from `sample` before there is one."""
+        if not self._largest:
+            item = self.data[sample]
+            self._largest = max(1, _bytes_in(item) + sum(map(io.decoded_size_hint, self.split.paths(item))))
+        return self._largest
+
+    @contextmanager
+    def turn(self, sample: int) -> Iterator[None]:
+        need = _COPIES * max(self.sample_bytes(sample), SLAB_BYTES)
+        with self._turns:
+            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room)
+            self._busy += need
+            self.working_bytes = max(self.working_bytes, self._busy)
+        try:
+            yield
+        finally:
+            with self._turns:
+                self._busy -= need
+                self._turns.notify_all()
+
+    def decode(self, samples: Sequence[int]) -> tuple[list[Sample], int]:
+        """As many of `samples` as make one slab, and their bytes."""
+        decoded: list[Sample] = []
+        total, limit = 0, 0 if self._growth is None else SLAB_BYTES / self._growth
+        for index in samples[:MOST_PER_SLAB]:
+            item = self.data[index]
+            known = {} if self._preparations else tags_in(item)
+            for prepare in self._preparations:
+                item = prepare(item)
+            decoded.append(Sample(item, len(decoded), index, 0, 0, known))
+            total += (size := _bytes_in(item))
+            self._largest = max(self._largest, size)
+            if total >= limit:
+                break
+        return decoded, total
+
+    def run(self, samples: list[Sample], size: int, notes: list[Note] | None = None) -> list[Entries]:
+        """A slab for each structure among `samples`. The caller waits for the device before others read them."""
+        steps = [*self.split.head, Placed((-1,), self._settle), *self.split.indexers]
+        traces = trace_samples(samples, steps, self.setting, notes=notes)
+        for trace in traces:
+            if trace.is_cropped:
+                raise trace.fault("a step marked deterministic returned a list, and only one result can be cached")
+        built = [pack(trace) for trace in traces]
+        packed = [np.diff(entries.slabs[0].bounds) for entries in built]
+        self._largest = max(self._largest, *(int(sizes.max()) for sizes in packed))
+        self._growth = max(self._growth or 1, sum(int(sizes.sum()) for sizes in packed) / max(size, 1))
+        for entries in built:
+            self.check(entries, entries.slabs[0].samples)
+        return built
+
+    def check(self, entries: Entries, samples: Array) -> None:
+        """So that a sample which the tail cannot take is refused now, and not hours into training."""
+        if self.split.planned and not self._rehearsed[samples].all():
+            with suppress(NeedsReadBack, Diverges):
+                self.rehearse(entries, samples)
+            self._rehearsed[samples] = True
+
+    def rehearse(self, entries: Entries, samples: Array, notes: list[Note] | None = None, meta: bool = False) -> Trace:
+        setting = replace(self.setting, rehearsal=True, keeps_details=False, keeps_geometry=meta)
+        order, keys = np.arange(len(entries)), derive(0, samples)
+        rows = Rows(np.zeros_like(order), order, order, samples, keys, keys)
+        program = Program(setting.device, immediate=False, notes=notes)
+        return lower(entries.trace(Scope(setting, program, rows)), self.split.planned)

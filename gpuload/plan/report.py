@@ -1,0 +1,110 @@
+"""The plan as users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from gpuload.plan.split import Split
+from gpuload.primitives.program import Note
+from gpuload.primitives.steps import Placed, segments
+
+# A note that starts with this is a remark for the user, and no launch.
+_REMARK = "!"
+
+
+class Rehearsal(NamedTuple):
+    """What one sample showed. If a step of the tail `reads_back` computed values, its notes end there."""
+
+    on_gpu: bool
+    device: str
+    head: list[Note]
+    cache: str
+    tail: list[Note]
+    reads_back: bool
+    launches: int
+
+
+class Plan:
+    """Print it to see each stage: where it runs, what is fused, and where the cache sits. That decodes one sample."""
+
+    def __init__(self, split: Split, rehearse: Callable[[], Rehearsal]) -> None:
+        self._split, self._rehearse = split, rehearse
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The steps that run the user's own Python, each as "name: reason"."""
+        return [f"{step.name}: {step.fallback}" for _, step, _ in self._split.steps if step.fallback]
+
+    @cached_property
+    def _rehearsal(self) -> Rehearsal:
+        return self._rehearse()
+
+    @property
+    def launches(self) -> int | None:
+        """Kernel launches for a batch from VRAM, at most. None if that depends on the values or on your own steps."""
+        return None if self._split.rest or self._rehearsal.reads_back else self._rehearsal.launches
+
+    @property
+    def remarks(self) -> list[str]:
+        split, found = self._split, self._rehearsal
+        notes = [note for note in found.head + found.tail if note.action.startswith(_REMARK)]
+        remarks = [f"{self._names(note)}: {note.action[1:]}" for note in notes]
+        if split.tail and split.tail[0].step.fallback and not split.closing[:1] == split.tail[:1]:
+            name = split.tail[0].step.name
+            remarks.append(
+                f"{name} ends caching. If it always gives the same result, wrap it in gpuload.deterministic."
+            )
+        return list(dict.fromkeys(remarks))
+
+    def _names(self, note: Note) -> str:
+        named = [step.name for at, step, _ in self._split.steps if any(p[: len(at)] == at for p in note.steps)]
+        return " + ".join(named)
+
+    def _kernel_lines(self, notes: Sequence[Note]) -> list[tuple[str, str, str]]:
+        where = "gpu" if self._rehearsal.on_gpu else "cpu"
+        lines = [(where, note.action, self._names(note)) for note in notes if not note.action.startswith(_REMARK)]
+        return [(where, f"{action} (fused)" if "+" in names else action, names) for where, action, names in lines]
+
+    def _static_lines(self, steps: Sequence[Placed]) -> list[tuple[str, str, str]]:
+        lines = []
+        for part in segments(steps):
+            names, first = " + ".join(placed.step.name for placed in part), part[0].step
+            if first.lowers or not first.fallback:
+                lines.append(("gpu" if self._rehearsal.on_gpu else "cpu", "kernels, planned per batch", names))
+            else:
+                lines.append(("cpu", "python", f"{names} ({first.fallback})"))
+        return lines
+
+    def __str__(self) -> str:
+        split, found = self._split, self._rehearsal
+        head = [("cpu", "decode", step.name) for _, step, _ in split.head if step.preparation() is not None]
+        head += self._kernel_lines(found.head)
+        head += self._static_lines([placed for placed in split.head if not placed.step.lowers])
+        if found.reads_back:
+            tail = [
+                (where, "kernels, read back per batch", names) for where, _, names in self._static_lines(split.planned)
+            ]
+        else:
+            tail = self._kernel_lines(found.tail)
+        tail += self._static_lines(split.rest + split.closing)
+        width = max((len(action) for _, action, _ in head + tail), default=0)
+        launches = "" if self.launches is None else f", {self.launches} launch{'es' * (self.launches != 1)}"
+
+        def table(lines: list[tuple[str, str, str]]) -> list[str]:
+            return [f"  {where}  {action:{width}}  {names}".rstrip() for where, action, names in lines]
+
+        return "\n".join(
+            [
+                f"Plan on {found.device}" + ("" if found.on_gpu else " (the gpu stages run here as host kernels)"),
+                "head, once for each sample",
+                *table(head),
+                f"cache: {found.cache}",
+                f"tail, for each batch{launches}",
+                *table(tail),
+                *(f"note: {remark}" for remark in self.remarks),
+            ]
+        )
+
+    __repr__ = __str__

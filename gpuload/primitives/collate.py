@@ -1,0 +1,75 @@
+"""Finished samples into a batch, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from gpuload.core.errors import DataError
+from gpuload.primitives.items import Key, packed, unpacked
+
+
+def unequal_shapes(key: Key, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> DataError:
+    examples = dict(zip(map(tuple, shapes), names, strict=True))
+    listed = ", ".join(f"{name} has {shape}" for shape, name in list(examples.items())[:5])
+    return DataError(
+        f"the images of one batch differ in shape: {listed}. Pad or crop them to one size (SpatialPadd, "
+        "ResizeWithPadOrCropd), or use batch_size=1 or collate_fn=gpuload.pad_list_data_collate.",
+        key=key,
+    )
+
+
+def collate(items: Sequence[Any], name: Callable[[int, Key], str] = lambda row, _: f"item {row}") -> Any:
+    """As torch collates, but a mismatch names the samples. `name` takes a row and a key."""
+    rows = [unpacked(item)[1] for item in items]
+    for row, values in enumerate(rows):
+        if values.keys() != rows[0].keys():
+            cause = f"it has the keys {list(values)}, but {name(0, None)} in the same batch has {list(rows[0])}"
+            raise DataError(cause, name(row, None))
+    for key in rows[0]:
+        shapes = [values[key].shape for values in rows if isinstance(values[key], np.ndarray | torch.Tensor)]
+        if len(shapes) == len(rows) and len(set(shapes)) > 1:
+            raise unequal_shapes(key, [name(row, key) for row in range(len(rows))], shapes)
+    columns = {key: collate_values([values[key] for values in rows]) for key in rows[0]}
+    return packed(batch_form(unpacked(items[0])[0]), columns)
+
+
+def collate_values(values: list[Any]) -> Any:
+    """Also takes what torch refuses and a data list often holds: paths, None, and arrays beside tensors."""
+    if any(value is None or hasattr(value, "__fspath__") for value in values):
+        return values
+    if any(isinstance(value, torch.Tensor) for value in values):
+        place = next(value.device for value in values if isinstance(value, torch.Tensor))
+        values = [
+            value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device=place) for value in values
+        ]
+    return default_collate(values)
+
+
+def batch_form(form: type | None) -> type | None:
+    return list if form is tuple else form
+
+
+def decollate(batch: Any, count: int) -> list[Any]:
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return list(batch) if batch.ndim and len(batch) == count else [batch] * count
+    form, values = unpacked(batch)
+    if form is None:
+        return [batch] * count
+    if form is not dict and len(batch) == count and not any(isinstance(v, torch.Tensor | list | dict) for v in batch):
+        return list(batch)
+    columns = {key: decollate(value, count) for key, value in values.items()}
+    return [packed(form, {key: rows[row] for key, rows in columns.items()}) for row in range(count)]
+
+
+def map_tensors(batch: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if type(batch) in (dict, list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
+        form, values = unpacked(batch)
+        return packed(form, {key: map_tensors(value, function) for key, value in values.items()})
+    return batch

@@ -1,0 +1,89 @@
+"""Operations on each voxel by itself. They cost no pass: they join the expression."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from gpuload.core.dtypes import FORMATS, holds
+from gpuload.primitives.reduce import sound
+from gpuload.primitives.structs import Array, Struct, f32, f64, i32, u32
+from gpuload.primitives.volume import Volume
+
+_OUTCOMES = {"<": 1, "==": 2, "<=": 3, ">": 4, "!=": 5, ">=": 6}
+
+
+def _typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Volume:
+    """Rounds freshly computed values to `dtype`. Rows outside the mask keep theirs, so the type must hold both."""
+    if not exact:
+        if not dtype.is_floating_point:
+            result = sound(result.but(dtype=torch.float32)) if result.traits.suspect else result
+        result = result.wrapped("Map", function=Struct("Cast", FORMATS[dtype]))
+    if before.scope.mask is not None and not holds(dtype, before.dtype):
+        if holds(before.dtype, dtype):
+            dtype = before.dtype
+        elif not dtype.is_floating_point or before.dtype.is_floating_point:
+            dtype = torch.float32
+    return result.but(dtype=dtype)
+
+
+def cast(volume: Volume, dtype: torch.dtype) -> Volume:
+    return volume if dtype == volume.dtype else _typed(volume.changed(), volume, dtype, holds(dtype, volume.dtype))
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float32, torch.float64)
+
+
+def apply(volume: Volume, function: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
+    """`function` of each value. With `exact`, its results already are values of `dtype`."""
+    return _typed(volume.wrapped("Map", function=function), volume, dtype, exact or _is_float(dtype))
+
+
+def paint(volume: Volume, painter: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
+    """`painter` changes each value by its position."""
+    return _typed(volume.wrapped("Paint", painter=painter), volume, dtype, exact or _is_float(dtype))
+
+
+def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype = torch.float32) -> Volume:
+    """`function` of each value and the one at the same place in `other`, which may have a single channel."""
+    volume.require(
+        (volume.extent == other.extent).all(axis=0) & (other.channels in (1, volume.channels)),
+        lambda row: (
+            f"its shape {tuple(volume.full_shape()[:, row].tolist())} does not fit the shape "
+            f"{tuple(other.full_shape()[:, row].tolist())} of {'the array given' if other.key is None else repr(other.key)}"
+        ),
+    )
+    result = volume.wrapped("Zip", other_step=i32(other.channels > 1), function=function, other=other.active)
+    result = result.changed(steps=result.steps | other.steps).but(suspect=volume.traits.suspect or other.traits.suspect)
+    return _typed(result, volume, dtype, _is_float(dtype))
+
+
+def per_channel(values: ArrayLike) -> Struct:
+    """A number, or (channels or 1, rows or 1) of them."""
+    array = f32(values)
+    return Struct("PerChannel", len(array := array if array.ndim == 2 else array[None]), values=array)
+
+
+def scale(gain: ArrayLike | Struct = 1.0, offset: ArrayLike | Struct = 0.0) -> Struct:
+    gain, offset = (value if isinstance(value, Struct) else per_channel(value) for value in (gain, offset))
+    return Struct("Scale", gain=gain, offset=offset)
+
+
+def clip(low: ArrayLike | None, high: ArrayLike | None) -> Struct:
+    return Struct("Clip", low=f64(-np.inf if low is None else low), high=f64(np.inf if high is None else high))
+
+
+def compare(volume: Volume, relation: Literal["<", "==", "<=", ">", "!=", ">="], limit: ArrayLike) -> Volume:
+    function = Struct("Compare", limit=f32(limit), outcomes=i32(_OUTCOMES[relation]))
+    result = apply(volume, function, torch.bool, exact=True)
+    return result if volume.scope.mask is not None else result.but(suspect=False)
+
+
+def voxel_bits(volume: Volume, name: str) -> Struct:
+    """A source of random bits for every voxel."""
+    seed: Array = volume.scope.draws.bits(name, 2) >> np.uint64(32)
+    return Struct("VoxelBits", seed=u32(seed), shape=i32(volume.extent))

@@ -1,0 +1,104 @@
+"""Reductions of a volume: statistics for later kernels, or for the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuload.core.dtypes import WIDE
+from gpuload.primitives.structs import Array, Pointer, Struct, i32
+from gpuload.primitives.volume import Volume
+
+# Enough parts to fill a GPU with a few channels, and few enough for one thread to merge.
+_VOXELS_PER_PART, _MOST_PARTS = 1 << 15, 64
+_STATE_BYTES = 32  # no reducer's State or Result is larger
+
+
+def _reduce(volume: Volume, reducer: Struct, groups: int, result_bytes: int) -> Pointer:
+    scope = volume.scope
+    node, extent, _ = volume.in_memory_order()
+    parts = np.clip(volume.voxels // (groups * _VOXELS_PER_PART), 1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
+    states, out = scope.allocate(groups * parts * _STATE_BYTES), scope.allocate(groups * result_bytes)
+    value = "double" if volume.dtype in WIDE and reducer.name == "Audit" else "float"
+    counts = {"groups": i32(groups), "channels_per_group": i32(volume.channels // groups), "parts": i32(parts)}
+    first = Struct("Reduce", value, shape=i32(extent), **counts, reducer=reducer, out=states, inner=node)
+    scope.launch(first, np.stack([np.full_like(parts, groups), parts, np.ones_like(parts)]), volume.voxels, "gather")
+    shape = i32([[1], [groups], [1]])
+    scope.launch(Struct("Finish", reducer.name, shape=shape, parts=i32(parts), states=states, out=out), shape, parts)
+    return out
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Mean, deviation, least and greatest value, on the device. `found` is what a kernel function takes."""
+
+    found: Struct
+    groups: int
+
+    @property
+    def mean(self) -> Struct:
+        return Struct("Mean", statistics=self.found)
+
+    @property
+    def deviation(self) -> Struct:
+        return Struct("Deviation", statistics=self.found)
+
+    def read(self, volume: Volume) -> Array:
+        """(4, groups, rows)."""
+        values = volume.scope.program.read(self.found["data"], np.float32, 4 * self.groups)
+        return values.reshape(self.groups, 4, -1).swapaxes(0, 1)
+
+
+def statistics(volume: Volume, channel_wise: bool = False, nonzero: bool = False) -> tuple[Volume, Statistics]:
+    """Go on with the volume that is returned, so that nothing costly is computed twice."""
+    volume = sound(volume).cheap()
+    groups = volume.channels if channel_wise else 1
+    out = _reduce(volume, Struct("Moments", nonzero=i32(nonzero)), groups, 16)
+    volume.scope.program.note("statistics", volume.steps | {volume.scope.position})
+    return volume, Statistics(Struct("Found", "Moments::Result", data=out, step=i32(channel_wise)), groups)
+
+
+class Audit(NamedTuple):
+    not_finite: Array
+    fractional: Array
+    low: Array
+    high: Array
+
+
+def audit(volume: Volume) -> Audit:
+    out = _reduce(volume, Struct("Audit"), 1, 32)
+    return Audit(*volume.scope.program.read(out, np.float64, 4))
+
+
+def require_finite(volume: Volume, not_finite: Array) -> None:
+    volume.require(
+        not_finite == 0,
+        lambda row: (
+            f"{not_finite[row]:.0f} of its voxels are NaN or infinite. "
+            f"Put SignalFillEmptyd(keys={volume.key!r}) right after loading, or repair the file."
+            if volume.key is not None
+            else f"{not_finite[row]:.0f} of its voxels are NaN or infinite. Put SignalFillEmpty() "
+            "(SignalFillEmptyd for dicts) right after loading, or repair the file."
+        ),
+    )
+
+
+def sound(volume: Volume) -> Volume:
+    """Called before a voxel can spread to others. A volume that was loaded with NaN must be rid of it by now."""
+    if not volume.traits.suspect:
+        return volume
+    require_finite(volume, audit(volume).not_finite)
+    return volume if volume.scope.mask is not None else volume.but(suspect=False)
+
+
+def bounding_box(volume: Volume) -> tuple[Array, Array]:
+    """Start and end (ndim, rows) of the values above zero in any channel. The end is 0 where there are none."""
+    _, _, order = volume.in_memory_order()
+    out = _reduce(volume, Struct("Box"), 1, 24)
+    volume.scope.program.note("find the box, read back", volume.steps | {volume.scope.position})
+    box = volume.scope.program.read(out, np.int32, 6).astype(np.int64).reshape(2, 3, -1)
+    if order is not None:
+        box = np.take_along_axis(box, order.argsort(axis=0)[None], axis=1)
+    return box[0, 3 - volume.ndim :], box[1, 3 - volume.ndim :] + 1

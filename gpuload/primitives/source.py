@@ -1,0 +1,168 @@
+"""Voxels in memory, and the index maps that can be folded into a read of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from gpuload.core.dtypes import DTYPES, FORMATS
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, i32, i64, take
+
+ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
+EYE = np.eye(3, dtype=np.int64)[..., None]
+_ZERO = np.zeros((3, 1), np.int64)
+
+
+def product(a: Array, b: Array) -> Array:
+    """The matrix product of (i, j, rows) and (j, k, rows)."""
+    if b.shape[-1] == 1 and a.shape[-1] == 1:
+        return np.asarray((a[..., 0] @ b[..., 0])[..., None])
+    return np.asarray(np.einsum("ijr,jkr->ikr", a, b))
+
+
+@dataclass(frozen=True)
+class View:
+    """Position p reads origin + matrix @ p, where the matrix only permutes and flips. None stands for no change."""
+
+    origin: Array = field(default_factory=lambda: _ZERO)
+    matrix: Array | None = None
+
+    def then(self, outer: View) -> View:
+        if self.matrix is None:
+            return View(self.origin + outer.origin, outer.matrix)
+        origin = self.origin + product(self.matrix, outer.origin[:, None])[:, 0]
+        return View(origin, self.matrix if outer.matrix is None else product(self.matrix, outer.matrix))
+
+    def only(self, mask: Mask | None) -> View:
+        if mask is None:
+            return self
+        return View(self.origin * mask, None if self.matrix is None else np.where(mask, self.matrix, EYE))
+
+    def take(self, rows: Array) -> View:
+        return View(take(self.origin, rows), None if self.matrix is None else take(self.matrix, rows))
+
+    def box(self, extent: Array) -> tuple[Array, Array]:
+        """The start and size of what a view of `extent` reads."""
+        if self.matrix is None:
+            return np.broadcast_to(self.origin, extent.shape), extent
+        reach = product(self.matrix, extent[:, None] - 1)[:, 0]
+        return self.origin + np.minimum(reach, 0), np.abs(reach) + 1
+
+    def as_affine(self) -> Array:
+        """(3, 4, rows)."""
+        matrix = EYE if self.matrix is None else self.matrix
+        rows = max(matrix.shape[-1], self.origin.shape[-1])
+        affine = np.empty((3, 4, rows))
+        affine[:, :3], affine[:, 3] = matrix, self.origin
+        return affine
+
+
+class Stored(Protocol):
+    """Voxels that are not in memory."""
+
+    def read(self, start: tuple[int, ...], into: Array) -> None:
+        """Fills `into`, bytes of shape (channels, x, y, z, item size), from the box at `start`."""
+
+
+def row_major(extent: Array) -> Array:
+    """Strides (4, rows), channel first."""
+    plane = extent[1] * extent[2]
+    return np.stack([extent[0] * plane, plane, extent[2], np.ones_like(plane)])
+
+
+@dataclass(frozen=True)
+class Source:
+    """`extent` voxels, seen through `view`, of arrays at `data` with `strides` in elements.
+
+    `formats` indexes DTYPES. Rows that are `far` lie in host memory that a GPU should not read at random, and rows
+    with a `stored` object are on disk; both are staged before a launch. `owners` keeps plain addresses alive.
+    """
+
+    data: Pointer
+    strides: Array
+    formats: Array
+    channels: int
+    extent: Array
+    view: View = field(default_factory=View)
+    owners: tuple[torch.Tensor, ...] = ()
+    far: Mask | None = None
+    stored: Array | None = None
+
+    costly = False
+
+    def viewed(self, view: View, extent: Array) -> Source:
+        return replace(self, view=self.view.then(view), extent=extent)
+
+    def take(self, rows: Array) -> Source:
+        per_row: dict[str, Any] = {
+            name: take(values, rows)
+            for name in ("strides", "formats", "far", "stored")
+            if (values := getattr(self, name)) is not None
+        }
+        return replace(
+            self, data=self.data.take(rows), view=self.view.take(rows), extent=self.extent[:, rows], **per_row
+        )
+
+    def folded(self) -> tuple[Pointer, Array]:
+        """The first voxel and the strides, with the view folded in."""
+        spatial = self.strides[1:]
+        offset = self.data.offset + (self.view.origin * spatial).sum(axis=0) * ITEM_SIZES[self.formats]
+        if self.view.matrix is not None:
+            spatial = product(spatial[None], self.view.matrix)[0]
+        strides = np.empty((4, max(spatial.shape[-1], self.strides.shape[-1])), np.int64)
+        strides[0], strides[1:] = self.strides[0], spatial
+        return replace(self.data, offset=offset), strides
+
+    def struct(self) -> Struct:
+        data, strides = self.folded()
+        present = np.flatnonzero(np.bincount(self.formats))
+        kinds = ", ".join(FORMATS[DTYPES[index]] for index in present)
+        kind = i32(np.searchsorted(present, self.formats))
+        return Struct("Source", f"Formats<{kinds}>", data=data, strides=i64(strides), kind=kind)
+
+
+Node = Source | Struct
+
+# Nodes that do not care where a voxel is, so that a view or a scattered read passes through them.
+_POSITION_FREE = ("Map", "Channels")
+
+
+def source_below(node: Node) -> Source | None:
+    """The source, if `node` is no more than cheap functions of one's values."""
+    while isinstance(node, Struct) and node.name in _POSITION_FREE and not node.costly:
+        node = node["inner"]
+    return node if isinstance(node, Source) else None
+
+
+def viewed(node: Node, view: View, extent: Array) -> Node:
+    if isinstance(node, Source):
+        return node.viewed(view, extent)
+    if node.name in _POSITION_FREE:
+        return node.but(inner=viewed(node["inner"], view, extent))
+    if node.name == "Remap":
+        view, node = View(node["origin"], node["matrix"]).then(view), node["inner"]
+    return Struct("Remap", origin=i32(view.origin), matrix=i32(EYE if view.matrix is None else view.matrix), inner=node)
+
+
+def value_type(dtype: torch.dtype, node: Node) -> str:
+    """The C++ type in which `node` is evaluated, so that no value of `dtype` is rounded."""
+    if dtype in (torch.int64, torch.uint64) and _only_copies(node):
+        return "i64"
+    return "double" if dtype.itemsize > 2 and dtype != torch.float32 else "float"
+
+
+def _only_copies(node: Any) -> bool:
+    if not isinstance(node, Struct):
+        return True
+    return node.name not in ("Map", "Paint", "Zip") and not node.costly and all(map(_only_copies, node.fields.values()))
+
+
+def store(node: Node, dtype: torch.dtype, channels: int, extent: Array, out: Pointer, strides: Array) -> Struct:
+    """The sink that writes `node` to `out`."""
+    static = FORMATS[dtype], value_type(dtype, node)
+    return Struct(
+        "Store", *static, shape=i32(extent), channels=i32(channels), strides=i64(strides), out=out, inner=node
+    )

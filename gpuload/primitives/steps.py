@@ -1,0 +1,190 @@
+"""Runs a list of steps: those that lower to kernels together, and the others one sample at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuload.core.errors import DataError
+from gpuload.core.threads import shared_map
+from gpuload.primitives.channels import Diverges
+from gpuload.primitives.items import Key, Sample, detached, unpacked
+from gpuload.primitives.output import samples_of
+from gpuload.primitives.program import NeedsReadBack, Note, Position, Program
+from gpuload.primitives.structs import Array
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Setting
+
+
+class Step:
+    """One entry of a recipe. Either it `lowers` to primitives, or it is `run` on finished samples."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether the same input always gives the same output."""
+        return True
+
+    @property
+    def lowers(self) -> bool:
+        return True
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether it can be applied to only some rows of a trace. Not if it changes keys, channels or rows."""
+        return True
+
+    @property
+    def fallback(self) -> str | None:
+        """Why the user's own Python runs in this step, if any does."""
+        return None
+
+    def written_keys(self) -> frozenset[Key] | None:
+        """None if any may be."""
+        return None
+
+    def label_keys(self) -> frozenset[Key]:
+        return frozenset()
+
+    def may_mend_nan(self) -> bool:
+        return not self.lowers
+
+    def index_step(self, written: frozenset[Key] | None) -> Step | None:
+        """Work for the cache that spares this step a pass, given the keys that the steps in between write."""
+        return None
+
+    def paths(self, item: Any) -> list[Any]:
+        """The files of `item` that the step will open."""
+        return []
+
+    def preparation(self) -> Callable[[Any], Any] | None:
+        """Work on the CPU for each item, before lowering."""
+        return None
+
+    def lower(self, trace: Trace) -> None:
+        raise NotImplementedError
+
+    def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
+        raise NotImplementedError
+
+
+class Placed(NamedTuple):
+    """`position` is the step's path through nested recipes. A `lazy` step merges its warp with the one before."""
+
+    position: Position
+    step: Step
+    lazy: bool = False
+
+
+@contextmanager
+def blamed(step: Step, name: Callable[[], str]) -> Iterator[None]:
+    """Lets an error pass as it is, with the sample's name added."""
+    try:
+        yield
+    except (DataError, Diverges, NeedsReadBack):
+        raise
+    except Exception as error:
+        where = f"in {step.name}, on {name()}"
+        if type(error).__str__ is BaseException.__str__ and len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]} ({where})",)
+        else:
+            error.add_note(where)
+        raise
+
+
+def keys_written(steps: Iterable[Placed]) -> frozenset[Key] | None:
+    each = [placed.step.written_keys() for placed in steps]
+    return None if None in each else frozenset().union(*each)  # type: ignore[arg-type]
+
+
+def segments(steps: Sequence[Placed]) -> list[list[Placed]]:
+    """Runs of steps that lower into one trace, and each other step alone."""
+    found: list[list[Placed]] = []
+    for placed in steps:
+        joins = bool(found) and placed.step.lowers and found[-1][0].step.lowers
+        if joins and placed.step.preparation() is not None:  # it will be done before the whole segment
+            earlier, own = keys_written(found[-1]), placed.step.written_keys()
+            joins = earlier is not None and own is not None and not earlier & own
+        if joins:
+            found[-1].append(placed)
+        else:
+            found.append([placed])
+    return found
+
+
+def lower(trace: Trace, steps: Sequence[Placed]) -> Trace:
+    def names() -> str:
+        first, *others = dict.fromkeys(trace.scope.rows.sample.tolist())
+        return trace.scope.setting.describe(first) + (f" or one of {len(others)} like it" if others else "")
+
+    for position, step, lazy in steps:
+        trace.scope.position, trace.scope.lazy = position, lazy
+        with blamed(step, names):
+            step.lower(trace)
+    return trace
+
+
+def grouped(members: Array, labels: Iterable[Hashable]) -> list[Array]:
+    groups: dict[Hashable, list[int]] = {}
+    for member, label in zip(members.tolist(), labels, strict=True):
+        groups.setdefault(label, []).append(member)
+    return [np.array(group) for group in groups.values()]
+
+
+def lower_in_groups(start: Callable[[Array], Trace], members: Array, steps: Sequence[Placed]) -> list[Trace]:
+    """Starts again with smaller groups wherever the rows turn out to need different kernels."""
+    trace = start(members)
+    try:
+        return [lower(trace, steps)]
+    except Diverges as divergence:
+        label_of = dict(zip(trace.scope.rows.order.tolist(), divergence.groups, strict=True))
+    groups = grouped(members, (label_of[member] for member in members.tolist()))
+    if len(groups) == 1:
+        raise trace.fault("its crops differ in their number of channels")
+    return [trace for group in groups for trace in lower_in_groups(start, group, steps)]
+
+
+def _structure(sample: Sample) -> Hashable:
+    form, values = unpacked(sample.item)
+    return form, tuple(values)
+
+
+def trace_samples(
+    samples: list[Sample], steps: Sequence[Placed], setting: Setting, threads: int = 1, notes: list[Note] | None = None
+) -> list[Trace]:
+    """Runs `steps` at once, up to the last launch. `threads` share the preparation of the samples."""
+    parts = segments(steps)
+    if not parts or not parts[-1][0].step.lowers:
+        parts.append([])
+    if parts[0] and not parts[0][0].step.lowers:
+        samples = [sample._replace(item=detached(sample.item)) for sample in samples]
+    traces: list[Trace] = []
+    for part in parts:
+        samples, traces = samples_of(traces) if traces else samples, []
+        if part and not part[0].step.lowers:
+            samples = part[0].step.run(samples, part[0], setting)
+            continue
+        for prepare in filter(None, (placed.step.preparation() for placed in part)):
+            items = shared_map(prepare, [sample.item for sample in samples], threads)
+            samples = [Sample(item, *sample[1:]) for item, sample in zip(items, samples, strict=True)]
+
+        def start(order: Array, samples: list[Sample] = samples) -> Trace:
+            return Trace.of(samples, order, setting, Program(setting.device, immediate=True, notes=notes))
+
+        for group in grouped(np.arange(len(samples)), map(_structure, samples)):
+            traces += lower_in_groups(start, group, part)
+    return traces
+
+
+def run_samples(samples: list[Sample], steps: Sequence[Placed], setting: Setting, threads: int = 1) -> list[Sample]:
+    if steps and not steps[-1].step.lowers:  # its results need no copy
+        *earlier, last = steps
+        ready = run_samples(samples, earlier, setting, threads)
+        return last.step.run(ready, last, setting)
+    return samples_of(trace_samples(samples, steps, setting, threads))

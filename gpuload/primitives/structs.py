@@ -1,0 +1,133 @@
+"""Python's side of the structs in kernels/: a tree of them gives both a C++ type and the table that fills it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+
+def _typed(dtype: type) -> Callable[[ArrayLike], Array]:
+    return lambda values: np.array(values, dtype, copy=None, ndmin=1)
+
+
+i32, i64, u32, f32, f64 = map(_typed, (np.int32, np.int64, np.uint32, np.float32, np.float64))
+
+
+def take(values: Array, rows: Array) -> Array:
+    return values if values.shape[-1] == 1 else values.take(rows, axis=-1)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that every batch gets anew, of shape `shapes[batch]`. An immediate program allocates it at once."""
+
+    shapes: list[Any]
+    dtype: torch.dtype
+    tensor: torch.Tensor | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Per row, an offset in bytes into `buffer`, or an address where `relative` is 0."""
+
+    buffer: Buffer | None
+    offset: Array
+    relative: Array
+
+    def take(self, rows: Array) -> Pointer:
+        return Pointer(self.buffer, take(self.offset, rows), take(self.relative, rows))
+
+
+class Part(Protocol):
+    """A field that is not a plain number."""
+
+    def take(self, rows: Array) -> Self: ...
+
+
+class Struct:
+    """`name<*static, *types of the fields that are parts>`. Fields go in the order of the C++ declaration."""
+
+    __slots__ = ("costly", "fields", "name", "static")
+
+    def __init__(self, name: str, /, *static: object, costly: bool = False, **fields: Array | Part) -> None:
+        self.name, self.static, self.fields = name, static, fields
+        # Whether it is cheaper to store the result than to evaluate it twice.
+        self.costly: bool = costly or any(isinstance(part, Struct) and part.costly for part in fields.values())
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+    def but(self, **fields: Array | Part) -> Struct:
+        return Struct(self.name, *self.static, costly=self.costly, **{**self.fields, **fields})
+
+    def take(self, rows: Array) -> Struct:
+        fields = self.fields.items()
+        return self.but(**{name: take(v, rows) if isinstance(v, np.ndarray) else v.take(rows) for name, v in fields})
+
+
+class Flattened:
+    """The C++ type of a tree, its numbers in order, and the buffers that it points into."""
+
+    _layouts: dict[str, np.dtype[Any]] = {}  # noqa: RUF012
+
+    def __init__(self, root: Struct, resolve: Callable[[Any], Struct]) -> None:
+        self.buffers: list[Buffer] = []
+        self._numbers: list[Array] = []
+        self._resolve = resolve
+        self.type, nesting = self._visit(root)
+        if self.type not in self._layouts:
+            self._layouts[self.type] = _flat_layout(_c_layout(nesting))
+        self.layout = self._layouts[self.type]
+
+    def _visit(self, part: Any) -> tuple[str, list[Any]]:
+        if isinstance(part, Pointer):
+            if part.buffer is not None and part.buffer not in self.buffers:
+                self.buffers.append(part.buffer)
+            slot = -1 if part.buffer is None else self.buffers.index(part.buffer)
+            part = Struct("Pointer", slot, offset=part.offset, relative=part.relative)
+        elif not isinstance(part, Struct):
+            part = self._resolve(part)
+        arguments, nesting = [str(argument) for argument in part.static], []
+        for value in part.fields.values():
+            if isinstance(value, np.ndarray):
+                self._numbers.append(value)
+                nesting.append(value)
+            else:
+                argument, inner = self._visit(value)
+                arguments.append(argument)
+                nesting.append(inner)  # type: ignore[arg-type]
+        return f"{part.name}<{', '.join(arguments)}>" if arguments else part.name, nesting
+
+    def table(self, count: int, rows: Array | None) -> Array:
+        """`count` rows; `rows` says which, unless it is all of them."""
+        table = np.empty(count, self.layout)
+        for name, values in zip(self.layout.names or (), self._numbers, strict=True):
+            chosen = values if rows is None else take(values, rows)
+            table[name] = chosen.transpose(-1, *range(chosen.ndim - 1))
+        return table
+
+
+def _c_layout(nesting: list[Any]) -> np.dtype[Any]:
+    formats = [_c_layout(part) if isinstance(part, list) else (part.dtype, part.shape[:-1]) for part in nesting]
+    if not formats:
+        return np.dtype("V1")  # an empty C++ struct takes one byte
+    return np.dtype({"names": [f"f{i}" for i in range(len(formats))], "formats": formats}, align=True)  # type: ignore[call-overload,no-any-return]
+
+
+def _flat_layout(nested: np.dtype[Any]) -> np.dtype[Any]:
+    def leaves(dtype: np.dtype[Any], start: int) -> list[tuple[np.dtype[Any], int]]:
+        if dtype.fields is None:
+            return [] if dtype == np.dtype("V1") else [(dtype, start)]
+        return [leaf for inner, offset, *_ in dtype.fields.values() for leaf in leaves(inner, start + offset)]
+
+    formats, offsets = zip(*leaves(nested, 0), strict=True)
+    names = [f"f{i}" for i in range(len(formats))]
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": nested.itemsize})

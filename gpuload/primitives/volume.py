@@ -1,0 +1,267 @@
+"""A lazy volume: one image in every row, as an expression that no kernel has evaluated yet."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuload.backend import Device
+from gpuload.core.draws import Draws, Keys
+from gpuload.core.dtypes import DTYPES
+from gpuload.core.errors import DataError
+from gpuload.primitives.history import History, Moved, Taken
+from gpuload.primitives.program import Position, Program
+from gpuload.primitives.source import EYE, Node, Source, View, row_major, store, viewed
+from gpuload.primitives.staging import staged
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, i32, i64, take
+
+Layout = Literal["first", "last", "none"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What holds for a whole run of steps."""
+
+    device: Device
+    describe: Callable[[int], str] = "sample {}".format  # names a sample, by its file if it has one
+    label_keys: frozenset[Hashable] = frozenset()
+    guards_values: bool = True  # look for NaN in what is loaded
+    guards_grids: bool = True  # compare the affines of what is cropped together
+    strict_grids: bool = True  # if they differ, an error and not a warning
+    keeps_geometry: bool = True  # read back what affines need
+    keeps_details: bool = False  # read back the statistics for records
+    rehearsal: bool = False  # only shapes matter; nothing is launched
+    warned: set[Hashable] = field(default_factory=set)
+
+    def warn_once(self, message: str, topic: Hashable = None) -> None:
+        if (topic or message) not in self.warned:
+            self.warned.add(topic or message)
+            warnings.warn(message, stacklevel=2)
+
+
+class Rows(NamedTuple):
+    """Per row: its batch, its place in the trace's input and in the loader's, its dataset index, and keys for draws.
+
+    Crops of one sample share all but `keys`; they started from `sample_keys`.
+    """
+
+    batch: Array
+    order: Array
+    slot: Array
+    sample: Array
+    keys: Keys
+    sample_keys: Keys
+
+    def take(self, rows: Array) -> Rows:
+        return Rows(*(values[rows] for values in self))
+
+
+@dataclass
+class Scope:
+    """What the volumes of one trace share. Operations change only the rows in `mask`; None is all."""
+
+    setting: Setting
+    program: Program
+    rows: Rows
+    position: Position = ()
+    lazy: bool = False
+    mask: Mask | None = None
+    switch: Array = field(default_factory=lambda: i32(1))  # the mask, as kernels take it
+
+    def only(self, mask: Mask | None) -> AbstractContextManager[None]:
+        if mask is None:
+            return nullcontext()
+        return self._masked(mask if self.mask is None else mask & self.mask)
+
+    def everywhere(self) -> AbstractContextManager[None]:
+        return self._masked(None)
+
+    @contextmanager
+    def _masked(self, mask: Mask | None) -> Iterator[None]:
+        outer = self.mask, self.switch
+        self.mask, self.switch = mask, i32(1 if mask is None else mask)
+        try:
+            yield
+        finally:
+            self.mask, self.switch = outer
+
+    @property
+    def count(self) -> int:
+        return len(self.rows.batch)
+
+    @property
+    def draws(self) -> Draws:
+        return Draws(self.rows.keys, self.position)
+
+    def allocate(self, sizes: Array | int, dtype: torch.dtype = torch.uint8) -> Pointer:
+        return self.program.allocate(self.rows.batch, i64(sizes) * (1 if self.mask is None else self.mask), dtype)
+
+    def launch(self, sink: Struct, extent: Array, voxels: Array, entry: Literal["sweep", "gather"] = "sweep") -> None:
+        program, batch = self.program, self.rows.batch
+        extent, voxels = np.broadcast_to(extent, (3, self.count)), np.broadcast_to(voxels, self.count)
+        program.add(entry, sink, batch, extent, voxels, self.mask, lambda s: staged(program, batch, s).struct())
+
+
+class Traits(NamedTuple):
+    """What all rows of a volume share. `layout` is where the user sees the channel axis.
+
+    `deliver` is a device, "numpy" or "indices" where a step asked for one. A `suspect` volume may hold NaN.
+    """
+
+    dtype: torch.dtype
+    channels: int
+    ndim: int
+    layout: Layout = "first"
+    deliver: str | None = None
+    tracked: bool = True
+    suspect: bool = False
+
+
+@dataclass(frozen=True)
+class Volume:
+    """`extent` is (3, rows); an image with fewer axes has leading ones.
+
+    `fastest` is the axis along which a row's voxels lie side by side, if that may not be the last. `steps` are those
+    fused into the expression so far. `unwarped` lets a lazy warp start again from before the last one.
+    """
+
+    scope: Scope
+    node: Node
+    traits: Traits
+    extent: Array
+    history: History
+    key: Hashable = None
+    fastest: Array | None = None
+    steps: frozenset[Position] = frozenset()
+    unwarped: Any = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.traits.dtype
+
+    @property
+    def channels(self) -> int:
+        return self.traits.channels
+
+    @property
+    def ndim(self) -> int:
+        return self.traits.ndim
+
+    @property
+    def shape(self) -> Array:
+        return self.extent[3 - self.ndim :]
+
+    @property
+    def voxels(self) -> Array:
+        return np.asarray(self.channels * self.extent.prod(axis=0))
+
+    @property
+    def is_label(self) -> bool:
+        named = isinstance(self.key, str) and self.key.lower() in ("label", "seg", "mask")
+        return named or self.key in self.scope.setting.label_keys
+
+    def full_shape(self) -> Array:
+        """The shape that the user sees, (axes, rows)."""
+        channels = np.full((1, self.scope.count), self.channels)
+        parts = {"first": (channels, self.shape), "last": (self.shape, channels), "none": (self.shape,)}
+        return np.concatenate(parts[self.traits.layout])
+
+    def on_all_axes(self, values: Array, fill: int) -> Array:
+        """(ndim, rows) as (3, rows)."""
+        if self.ndim == 3:
+            return values
+        return np.concatenate([np.full((3 - self.ndim, values.shape[-1]), fill, values.dtype), values])
+
+    def require(self, holds: Mask, cause: Callable[[int], str]) -> None:
+        """Raises DataError for the first row in the mask where `holds` does not."""
+        fails = ~holds if self.scope.mask is None else ~holds & self.scope.mask
+        if fails.any():
+            row = int(fails.argmax())
+            raise DataError(cause(row), self.history.origin(row).source, self.key)
+
+    def but(self, **traits: Any) -> Volume:
+        return replace(self, traits=self.traits._replace(**traits))
+
+    def _is_split(self) -> bool:
+        """Whether the expression already parts the rows of the mask from the rest."""
+        return isinstance(self.node, Struct) and self.node.name == "Choice" and self.node["on"] is self.scope.switch
+
+    @property
+    def active(self) -> Node:
+        """An expression that need only be right in the rows of the mask."""
+        return self.node["chosen"] if self._is_split() else self.node  # type: ignore[index]
+
+    def becomes(self, node: Node, **changes: Any) -> Volume:
+        """`node` in the rows of the mask, and unchanged in the rest."""
+        if self.scope.mask is not None:
+            otherwise = self.node["otherwise"] if self._is_split() else self.node  # type: ignore[index]
+            node = Struct("Choice", on=self.scope.switch, chosen=node, otherwise=otherwise)
+        return self.changed(node=node, **changes)
+
+    def wrapped(self, name: str, **fields: Any) -> Volume:
+        """Inside a node that has a switch of its own, and so needs no Choice."""
+        other = {"other": fields.pop("other")} if "other" in fields else {}
+        node = Struct(name, on=self.scope.switch, **fields, inner=self.active, **other)
+        return self.becomes(node) if self._is_split() else self.changed(node=node)
+
+    def changed(self, **changes: Any) -> Volume:
+        """The present step has had a hand in it, so it is a tensor from here on, whatever it came as."""
+        traits = self.traits._replace(deliver=None) if self.traits.deliver == "numpy" else self.traits
+        usual = {"steps": self.steps | {self.scope.position}, "traits": traits, "unwarped": None}
+        return replace(self, **usual | changes)
+
+    def moved(self, extent: Array, voxel_map: Callable[[], Array] | None, **details: Any) -> Volume:
+        """With a new extent in the rows of the mask, and a record of how it came about."""
+        scope = self.scope
+        extent = np.broadcast_to(extent, self.extent.shape)
+        if scope.mask is not None:
+            extent = np.where(scope.mask, extent, self.extent)
+        after = extent[3 - self.ndim :]
+        history = Moved(self.history, scope.position, scope.mask, self.shape, after, voxel_map, details)
+        return replace(self, extent=extent, history=history)
+
+    def noted(self, **details: Any) -> Volume:
+        return self.moved(self.extent, None, **details)
+
+    def in_memory_order(self) -> tuple[Node, Array, Array | None]:
+        """The active expression, its extent and the order of its axes, turned so that runs read neighbours."""
+        if self.fastest is None or (self.fastest == 2).all():
+            return self.active, self.extent, None
+        # The last axis comes second, so that the rows of a row-major output stay in the cache while they are filled.
+        order = np.array([[1, 2, 0], [0, 2, 1], [0, 1, 2]])[np.broadcast_to(self.fastest, self.scope.count)].T
+        extent = np.take_along_axis(self.extent, order, axis=0)
+        return viewed(self.active, View(matrix=EYE[:, :, 0][:, order]), extent), extent, order
+
+    def sink(self, out: Pointer, strides: Array, dtype: torch.dtype | None = None) -> tuple[Struct, Array]:
+        """What writes the volume to `out`, and the extent to launch it over."""
+        node, extent, order = self.in_memory_order()
+        if order is not None:
+            strides = np.concatenate([strides[:1], np.take_along_axis(strides[1:], order, axis=0)])
+        return store(node, dtype or self.dtype, self.channels, extent, out, strides), extent
+
+    def stored(self, row_major_order: bool = False) -> Volume:
+        """Evaluated into working memory, in the rows of the mask."""
+        strides = row_major(self.extent)
+        _, extent, order = self.in_memory_order()
+        if order is not None and not row_major_order:
+            np.put_along_axis(strides[1:], order, row_major(extent)[1:], axis=0)
+        out = self.scope.allocate(self.voxels, self.dtype)
+        self.scope.launch(*self.sink(out, strides), self.voxels)
+        self.scope.program.note("store", self.steps)
+        source = Source(out, strides, i64(DTYPES.index(self.dtype)), self.channels, self.extent)
+        return self.becomes(source, steps=frozenset(), fastest=None if row_major_order else self.fastest)
+
+    def cheap(self) -> Volume:
+        """Fit to be read more than once."""
+        return self.stored() if self.active.costly else self
+
+    def take(self, rows: Array, scope: Scope) -> Volume:
+        fastest = None if self.fastest is None else take(self.fastest, rows)
+        node, history = self.node.take(rows), Taken(self.history, rows)
+        return Volume(scope, node, self.traits, self.extent[:, rows], history, self.key, fastest, self.steps)

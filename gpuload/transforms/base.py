@@ -1,0 +1,275 @@
+"""What all transforms share. Each is written once, in array form; `DictForm` applies that to keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+import torch
+
+from gpuload.backend import get_device
+from gpuload.core.dtypes import as_dtype
+from gpuload.primitives.items import Key, Sample, unpacked
+from gpuload.primitives.steps import Placed, Step, run_samples
+from gpuload.primitives.tags import tagged, tags_in
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Setting, Volume
+from gpuload.transforms.arguments import as_tuple, is_number, require
+
+Keys = Sequence[Key] | Key
+DType = Any  # torch's or NumPy's, or a name
+
+
+def torch_seed(generator: torch.Generator | None = None) -> int:
+    place = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=place).random_(generator=generator))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1:
+        return f"<array {tuple(value.shape)}>"
+    return str(getattr(value, "__name__", None) or repr(value))
+
+
+class Transform(Step):
+    """Called on its own, a transform runs on its input's device and returns tensors."""
+
+    _generator: torch.Generator | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All that it was built with, by name."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        defaults = inspect.signature(type(self)).parameters
+        given = {name: _shown(value) for name, value in self.arguments.items()}
+        shown = (f"{k}={text}" for k, text in given.items() if k not in defaults or text != _shown(defaults[k].default))
+        return f"{self.name}({', '.join(shown)})"
+
+    def placed(self, position: tuple[int, ...] = (0,), lazy: bool | None = None) -> list[Placed]:
+        """The steps that it stands for. With `lazy` None, each follows its own argument."""
+        return [Placed(position, self, bool(self.arguments.get("lazy")) if lazy is None else lazy)]
+
+    def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Self:
+        """Draws from a generator of its own from now on, and no longer from torch's."""
+        if seed is None and state is not None:
+            seed = int(state.randint(2**32))
+        generator = torch.Generator()
+        generator.seed() if seed is None else generator.manual_seed(seed)
+        object.__setattr__(self, "_generator", generator)
+        return self
+
+    def next_seed(self) -> int:
+        return torch_seed(self._generator)
+
+    def __call__(self, data: Any) -> Any:
+        steps = self.placed()
+        items = data if isinstance(data, list) else [data]
+        tensors = (v for item in items for v in unpacked(item)[1].values() if isinstance(v, torch.Tensor) and v.ndim)
+        device = get_device(next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu"))
+        labels = frozenset[Key]().union(*(placed.step.label_keys() for placed in steps))
+        setting = Setting(device, lambda _: "the input", labels, guards_values=False, keeps_details=True)
+        is_random = not all(placed.step.is_cacheable for placed in steps)
+        seeds = [self.next_seed() if is_random else 0 for _ in items]
+        samples = [Sample(item, i, i, seeds[i], seeds[i], tags_in(item)) for i, item in enumerate(items)]
+        results = run_samples(samples, steps, setting, torch.get_num_threads())
+        if isinstance(data, list) or any(sample.is_crop for sample in results):
+            return [tagged(sample) for sample in results]
+        return tagged(results[0])
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class ArrayTransform(Transform):
+    """A frozen dataclass of MONAI's arguments, with `check` for them and `apply` for one image."""
+
+    # The arguments that a call takes by position, after the image.
+    call_order: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("gpuload."):
+            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __post_init__(self) -> None:
+        if (dtype := getattr(self, "dtype", None)) is not None:
+            as_dtype(dtype)
+        chance = getattr(self, "prob", 1)
+        require(is_number(chance) and 0 <= chance <= 1, f"prob must be between 0 and 1, got {chance!r}")
+        self.check()
+
+    def check(self) -> None:
+        """Raises ValueError for an argument that would not work."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    def __call__(self, img: Any, *arguments: Any, **overrides: Any) -> Any:
+        require(len(arguments) <= len(self.call_order), f"pass the further arguments of {self.name} by name")
+        given = dict(zip(self.call_order, arguments, strict=False)) | overrides
+        changes = {name: value for name, value in given.items() if value is not None}
+        step = dataclasses.replace(self, **changes) if changes else self  # type: ignore[type-var]
+        object.__setattr__(step, "_generator", self._generator)
+        return Transform.__call__(step, img)
+
+    @property
+    def needs_channel_axis(self) -> bool:
+        """False if it treats every voxel alike, so that it can run before EnsureChannelFirst."""
+        return True
+
+    def output_dtype(self, volume: Volume) -> torch.dtype:
+        """Its `dtype` argument, where None keeps the image's."""
+        dtype = getattr(self, "dtype", None)
+        return volume.dtype if dtype is None else as_dtype(dtype)
+
+    def other_written_keys(self, key: Key) -> Sequence[Key]:
+        """What its dict form adds or removes beside `key`."""
+        return ()
+
+    def paths_in(self, values: Mapping[Key, Any], key: Key) -> list[Any]:
+        return []
+
+    def key_preparation(self) -> Callable[[Any, Key], Any] | None:
+        """Work on the CPU for a value and its key."""
+        return None
+
+    def lower(self, trace: Trace) -> None:
+        if trace.form is dict:
+            raise trace.fault(f"the sample is a dict, which needs {self.name}d(keys=...) in place of {self.name}")
+        self.lower_keys(trace, dict.fromkeys(trace.image_keys(), self))
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        """`steps` holds this transform with each key's own arguments."""
+        for key, step in steps.items():
+            trace[key] = step.apply(trace[key] if step.needs_channel_axis else trace.raw(key))
+
+    def apply(self, volume: Volume) -> Volume:
+        raise NotImplementedError
+
+    def paths(self, item: Any) -> list[Any]:
+        values = unpacked(item)[1]
+        return [path for key in values for path in self.paths_in(values, key)]
+
+
+class RandomTransform(ArrayTransform):
+    """Applied to the rows that win the coin `prob`, which all keys share; so do they every draw of one name."""
+
+    @property
+    def is_cacheable(self) -> bool:
+        return False
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        with trace.scope.only(trace.draws.coin(getattr(self, "prob", 1))):
+            super().lower_keys(trace, steps)
+        for key, step in steps.items():
+            trace[key] = step.drawn_or_not(trace.raw(key))
+
+    def drawn_or_not(self, volume: Volume) -> Volume:
+        """What happens to every row, such as a change of type."""
+        return volume
+
+
+class DictForm(Transform):
+    """`form` on `keys`. Its arguments in `per_key` may be given once for each key.
+
+    The other arguments follow `keys` in the form's order, or in `order` where MONAI's dict form has another.
+    """
+
+    form: ClassVar[type[ArrayTransform]]
+    per_key: ClassVar[tuple[str, ...]]
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, form: type[ArrayTransform] | None = None, per_key: str = "", order: str = "") -> None:
+        if form is None:
+            return
+        cls.form, cls.per_key, cls.__doc__ = form, tuple(per_key.split()), cls.__doc__ or inspect.getdoc(form)
+        own = dict(inspect.signature(form).parameters)
+        names = order.split() or [name for name, p in own.items() if name != "lazy" and p.kind != p.KEYWORD_ONLY]
+        names += [
+            name for name in ("allow_missing_keys", "lazy") if name not in names and (name in own or name != "lazy")
+        ]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        own["keys"] = inspect.Parameter("keys", kind)
+        own["allow_missing_keys"] = inspect.Parameter("allow_missing_keys", kind, default=False)
+        by_name = [p for name, p in own.items() if p.kind == p.KEYWORD_ONLY and name not in names]
+        cls.__signature__ = inspect.Signature([*(own[name].replace(kind=kind) for name in ["keys", *names]), *by_name])
+
+    def __init__(self, keys: Keys, *arguments: Any, **named: Any) -> None:
+        try:
+            bound = self.__signature__.bind(keys, *arguments, **named)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}. It takes {', '.join(self.__signature__.parameters)}") from None
+        bound.apply_defaults()
+        self.keys: tuple[Key, ...] = as_tuple(keys)
+        self._arguments = {**bound.arguments, "keys": self.keys}
+        require(self.keys and len(set(self.keys)) == len(self.keys), f"keys must name each key once, got {keys!r}")
+        shared = {name: value for name, value in bound.arguments.items() if name not in ("keys", "allow_missing_keys")}
+        varying = {name: shared.pop(name) for name in self.per_key if isinstance(shared[name], list | tuple)}
+        for name, values in varying.items():
+            require(
+                len(values) == len(self.keys), f"{name} needs one value, or one for each of {self.keys}: {values!r}"
+            )
+        self.steps = {
+            key: self.form(**shared, **{name: values[i] for name, values in varying.items()})
+            for i, key in enumerate(self.keys)
+        }
+        self._first = self.steps[self.keys[0]]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self._arguments
+
+    @property
+    def is_cacheable(self) -> bool:
+        return all(step.is_cacheable for step in self.steps.values())
+
+    @property
+    def takes_mask(self) -> bool:
+        return all(step.takes_mask for step in self.steps.values())
+
+    @property
+    def fallback(self) -> str | None:
+        return self._first.fallback
+
+    def written_keys(self) -> frozenset[Key] | None:
+        return frozenset(self.keys).union(*(step.other_written_keys(key) for key, step in self.steps.items()))
+
+    def label_keys(self) -> frozenset[Key]:
+        return self._first.label_keys()
+
+    def may_mend_nan(self) -> bool:
+        return self._first.may_mend_nan()
+
+    def index_step(self, written: frozenset[Key] | None) -> Step | None:
+        return self._first.index_step(written)
+
+    def paths(self, item: Any) -> list[Any]:
+        values = unpacked(item)[1]
+        return [path for key, step in self.steps.items() if key in values for path in step.paths_in(values, key)]
+
+    def preparation(self) -> Callable[[Any], Any] | None:
+        if self._first.key_preparation() is None:
+            return None
+        work = {key: prepare for key, step in self.steps.items() if (prepare := step.key_preparation())}
+
+        def prepared(item: Any) -> Any:
+            if not isinstance(item, dict | Mapping):
+                return item  # `lower` says what is wrong
+            return {key: work[key](value, key) if key in work else value for key, value in item.items()}
+
+        return prepared
+
+    def present(self, trace: Trace) -> dict[Key, ArrayTransform]:
+        if trace.form is not dict and not all(key in trace for key in self.keys):
+            raise trace.fault(f"{self.name} needs a dict with the keys {list(self.keys)}, but the sample is not one")
+        if not self._arguments["allow_missing_keys"]:
+            for key in self.keys:
+                trace.require(key)
+        return {key: step for key, step in self.steps.items() if key in trace}
+
+    def lower(self, trace: Trace) -> None:
+        if steps := self.present(trace):
+            self._first.lower_keys(trace, steps)

@@ -1,0 +1,202 @@
+"""From files to channel-first images."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from gpuload import io
+from gpuload.core.errors import DataError
+from gpuload.core.image import StoredImage
+from gpuload.primitives import channels, pointwise
+from gpuload.primitives.items import Key, column, packed, unpacked
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Volume
+from gpuload.transforms.arguments import as_tuple, require, unsupported
+from gpuload.transforms.base import ArrayTransform, DictForm, DType
+
+_CHANNEL_DIMS = {"first": 0, "last": -1, "none": float("nan")}
+
+
+class _Decoded:
+    __slots__ = ("image", "source")
+
+    def __init__(self, image: StoredImage, source: str) -> None:
+        self.image, self.source = image, source
+
+    @property
+    def nbytes(self) -> int:
+        return self.image.voxels.nbytes
+
+
+class LoadImage(ArrayTransform):
+    """Reads a file, a DICOM folder or a list of files (as channels). The format decides the reader."""
+
+    reader: None = None
+    image_only: bool = True
+    dtype: DType = np.float32
+    ensure_channel_first: bool = False
+    simple_keys: bool = False
+    prune_meta_pattern: str | None = None
+    prune_meta_sep: str = "."
+    expanduser: bool = True
+    _: KW_ONLY
+    series: str | None = None
+
+    def check(self) -> None:
+        require(
+            self.reader is None,
+            f"the file's format decides the reader, so only reader=None is supported: {self.reader!r}",
+        )
+        unsupported(self, prune_meta_sep=".")
+        re.compile(self.prune_meta_pattern or "")
+
+    @property
+    def takes_mask(self) -> bool:
+        return False
+
+    def __call__(self, filename: Any, *arguments: Any, **overrides: Any) -> Any:
+        require(not arguments and not overrides, f"{self.name} takes its arguments when it is built")
+        return super().__call__(self._decode(filename, None))
+
+    def _decode(self, source: Any, key: Key) -> _Decoded:
+        if isinstance(source, _Decoded):
+            return source
+        try:
+            image = io.decode(source if self.expanduser else self._files(source), series=self.series)
+        except DataError as error:
+            raise DataError(error.cause, error.source, key) from error.__cause__
+        return _Decoded(image, str(source[0] if isinstance(source, list | tuple) else source))
+
+    def _files(self, source: Any) -> list[Any]:
+        resolve = os.path.expanduser if self.expanduser else os.path.abspath
+        return [resolve(path) if isinstance(path, str | os.PathLike) else path for path in as_tuple(source)]
+
+    def _loads(self, value: Any, key: Key) -> bool:
+        """Of a tuple, the first entry and any other that names an image."""
+        return not key or io.is_image_path(value)
+
+    def paths_in(self, values: Mapping[Key, Any], key: Key) -> list[Any]:
+        listed = self._files(values[key]) if self._loads(values[key], key) else []
+        return [path for path in listed if isinstance(path, str)]
+
+    def preparation(self) -> Callable[[Any], Any]:
+        def prepared(item: Any) -> Any:
+            form, values = unpacked(item)
+            if form is dict:
+                return item  # `lower` says what is wrong
+            return packed(form, {k: self._decode(v, k) if self._loads(v, k) else v for k, v in values.items()})
+
+        return prepared
+
+    def lower(self, trace: Trace) -> None:
+        if trace.form is dict:
+            return super().lower(trace)
+        decoded = [
+            key for key, value in trace.values.items() if not isinstance(value, Volume) and type(value[0]) is _Decoded
+        ]
+        self.lower_keys(trace, dict.fromkeys(decoded, self))
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        for key, step in steps.items():
+            decoded: Any = trace.values[key]
+            trace[key] = column(entry.image for entry in decoded)
+            trace.known.pop(key, None)
+            volume = trace.raw(key, [entry.source for entry in decoded])
+            volume = pointwise.cast(volume.changed(), step.output_dtype(volume))
+            trace[key] = volume.but(layout="first") if step.ensure_channel_first else volume
+            if not step.image_only:
+                step.add_meta(trace, key, column(map(step._meta_dict, decoded)))
+
+    def add_meta(self, trace: Trace, key: Key, dicts: Any) -> None:
+        if trace.form is not None:
+            raise trace.fault("LoadImage(image_only=False) needs a bare path for a sample; use LoadImaged")
+        trace.form, trace.values = tuple, {0: trace.values[key], 1: dicts}
+
+    def _meta_dict(self, decoded: _Decoded) -> dict[str, Any]:
+        """Only keys that `simple_keys` would keep."""
+        image = decoded.image
+        meta = {
+            "filename_or_obj": decoded.source,
+            "affine": torch.tensor(image.affine),
+            "original_affine": image.affine.copy(),
+            "spatial_shape": np.array(image.voxels.shape[1:]),
+            "original_channel_dim": _CHANNEL_DIMS[image.channel_axis],
+            "space": "RAS",
+        }
+        pruned = self.prune_meta_pattern
+        return {name: value for name, value in meta.items() if pruned is None or not re.search(pruned, name)}
+
+
+class _LoadKey(LoadImage):
+    _: KW_ONLY
+    meta_keys: Key = None
+    meta_key_postfix: str = "meta_dict"
+    overwriting: bool = False
+
+    def _loads(self, value: Any, key: Key) -> bool:
+        return True
+
+    def key_preparation(self) -> Callable[[Any, Key], Any]:
+        return self._decode
+
+    def other_written_keys(self, key: Key) -> Sequence[Key]:
+        return () if self.image_only else (self.meta_keys or f"{key}_{self.meta_key_postfix}",)
+
+    def add_meta(self, trace: Trace, key: Key, dicts: Any) -> None:
+        [name] = self.other_written_keys(key)
+        if name in trace and not self.overwriting:
+            raise trace.fault("the sample already has this key, and overwriting=False", name)
+        trace[name] = dicts
+
+
+class LoadImaged(
+    DictForm,
+    form=_LoadKey,
+    per_key="meta_keys meta_key_postfix",
+    order="reader dtype meta_keys meta_key_postfix overwriting image_only ensure_channel_first simple_keys "
+    "prune_meta_pattern prune_meta_sep allow_missing_keys expanduser",
+): ...
+
+
+class EnsureChannelFirst(ArrayTransform):
+    """Moves the channel axis to the front, or adds one. `channel_dim` is an axis or "no_channel"; a file knows its own."""
+
+    strict_check: bool = True
+    channel_dim: int | str | None = None
+
+    def check(self) -> None:
+        dim = self.channel_dim
+        require(
+            dim in (None, "no_channel") or isinstance(dim, int), f"channel_dim must be an axis or 'no_channel': {dim!r}"
+        )
+
+    @property
+    def needs_channel_axis(self) -> bool:
+        return False
+
+    @property
+    def takes_mask(self) -> bool:
+        return False
+
+    def apply(self, volume: Volume) -> Volume:
+        axes, dim = list(range(len(volume.full_shape()))), self.channel_dim
+        if dim == "no_channel":
+            return channels.rearranged(volume.changed(), [None, *axes])
+        if isinstance(dim, int):
+            volume.require(np.array([-len(axes) <= dim < len(axes)]), lambda _: f"it has no axis channel_dim={dim}")
+            return channels.rearranged(volume.changed(), [axes.pop(dim), *axes])
+        if volume.traits.layout == "first" and volume.history.origin(0).original_affine is None:
+            problem = "a bare array does not say where its channels are: give EnsureChannelFirst a channel_dim"
+            volume.require(np.array([not self.strict_check]), lambda _: f"{problem}, such as 'no_channel' or -1")
+            volume.scope.setting.warn_once(problem)
+        return volume.changed().but(layout="first")
+
+
+class EnsureChannelFirstd(DictForm, form=EnsureChannelFirst, order="strict_check allow_missing_keys channel_dim"): ...

@@ -1,0 +1,152 @@
+"""The user's own steps, which run as they are."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from gpuload.core.draws import Draws, derive
+from gpuload.primitives.collate import collate, decollate
+from gpuload.primitives.items import Sample, image_keys, packed, unpacked
+from gpuload.primitives.steps import Placed, Step, blamed
+from gpuload.primitives.tags import tagged, tags_in
+from gpuload.primitives.volume import Setting
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MARKS = "__gpuload_marks__"
+
+
+class OneAtATime:
+    """The user's code need not be thread-safe, so only one thread is ever inside any of it."""
+
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(OneAtATime, "lock", threading.RLock()))
+
+
+class Marked:
+    """Wraps a callable, since the same one may serve elsewhere without the mark."""
+
+    def __init__(self, function: Callable[..., Any], marks: frozenset[str]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function: Callable[..., Any] = function.function if isinstance(function, Marked) else function
+        setattr(self, _MARKS, marks)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.function(*arguments, **named)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:  # used as a decorator
+            return name
+        return Marked, (self.function, marks_of(self))
+
+
+def marks_of(function: object) -> frozenset[str]:
+    # A subclass does not inherit a mark: it may add randomness.
+    return vars(function if isinstance(function, Marked) else type(function)).get(_MARKS, frozenset())  # type: ignore[no-any-return]
+
+
+def _mark(function: Function, mark: str) -> Function:
+    if not callable(function):
+        raise TypeError(f"gpuload.{mark} takes a function, a callable object or a class of them, got {function!r}")
+    if isinstance(function, type):
+        setattr(function, _MARKS, vars(function).get(_MARKS, frozenset()) | {mark})
+        return function
+    return Marked(function, marks_of(function) | {mark})  # type: ignore[return-value]
+
+
+def deterministic(function: Function) -> Function:
+    """Marks a step of your own as giving the same result every time, so that the result may be cached."""
+    return _mark(function, "deterministic")
+
+
+def batched(function: Function) -> Function:
+    """Marks a step of your own as taking the whole collated batch, on the device, in place of one sample."""
+    return _mark(function, "batched")
+
+
+def name_of(function: object) -> str:
+    function = function.function if isinstance(function, Marked) else function
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class OwnStep(Step):
+    """Calls `function` on each sample. An image keeps its geometry if it keeps its key."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def is_batched(self) -> bool:
+        return "batched" in marks_of(self.function)
+
+    @property
+    def is_cacheable(self) -> bool:
+        return marks_of(self.function) == {"deterministic"}
+
+    @property
+    def lowers(self) -> bool:
+        return False
+
+    @property
+    def fallback(self) -> str | None:
+        return f"your own step, called once for each {'batch' if self.is_batched else 'sample'}"
+
+    def call(self, sample: Sample) -> Any:
+        """As in MONAI, each image of a tuple goes through by itself."""
+        form, values = unpacked(tagged(sample))
+        if form in (dict, None):
+            return self.function(sample.item)
+        images = image_keys(values)
+        return packed(form, {key: self.function(value) if key in images else value for key, value in values.items()})
+
+    def call_on_batch(self, batch: Any, names: Callable[[], str]) -> Any:
+        with OneAtATime.lock, blamed(self, names):
+            return self._checked(self.function(batch))
+
+    def _checked(self, result: Any) -> Any:
+        if result is None:
+            raise TypeError("the step returned None, and must return what it was given, changed or not")
+        return result
+
+    def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
+        if self.is_batched:
+            batch = collate([sample.item for sample in samples], lambda row, _: setting.describe(samples[row].sample))
+            batch = self.call_on_batch(batch, lambda: f"the batch with {setting.describe(samples[0].sample)}")
+            items = decollate(batch, len(samples))
+            return [sample._replace(item=item) for sample, item in zip(samples, items, strict=True)]
+        results = []
+        for sample in samples:
+            with OneAtATime.lock, blamed(self, functools.partial(setting.describe, sample.sample)):
+                results += self.samples_from(self._checked(self.call(sample)), sample, placed)
+        return results
+
+    def samples_from(self, result: Any, sample: Sample, placed: Placed) -> list[Sample]:
+        """A list in return for one item is several crops of it, each of which draws on its own from here on."""
+        if not isinstance(result, list) or isinstance(sample.item, list):
+            return [self.continued(sample, result)]
+        base = Draws(derive(sample.key), placed.position).bits("crops")[0]
+        keys = derive(base, range(len(result))).tolist()
+        return [
+            self.continued(sample, item)._replace(key=key, is_crop=True) for item, key in zip(result, keys, strict=True)
+        ]
+
+    def continued(self, sample: Sample, item: Any) -> Sample:
+        values = unpacked(item)[1]
+        before: Mapping[Any, Any] = sample.known
+        if None in before and None not in values:  # a bare image became the first of a tuple
+            before = {0: before[None]}
+        return sample._replace(
+            item=item, known={k: known for k, known in before.items() if k in values} | tags_in(item)
+        )

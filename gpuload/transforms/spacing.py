@@ -1,0 +1,165 @@
+"""Resampling to a voxel size."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Self
+
+import numpy as np
+import torch
+
+from gpuload.core.sizes import format_size
+from gpuload.io.limits import size_limit
+from gpuload.primitives import pointwise
+from gpuload.primitives.items import Key
+from gpuload.primitives.resample import warp
+from gpuload.primitives.structs import Array
+from gpuload.primitives.trace import Trace
+from gpuload.primitives.volume import Volume
+from gpuload.transforms.arguments import as_tuple, is_number, require, unsupported
+from gpuload.transforms.base import ArrayTransform, DictForm, DType
+from gpuload.transforms.sampling import check_modes, sampler
+
+Lengths = Sequence[float] | float
+
+_TOLERANCE = 1e-3  # millimetres, or voxels
+
+
+def own_affines(volume: Volume) -> Array:
+    """(rows, ndim + 1, ndim + 1). As in MONAI, a 2D image is taken to lie in the first two world axes."""
+    kept = [*range(volume.ndim), 3]
+    affines = volume.history.affines[:, kept][:, :, kept]
+    regular = np.isfinite(affines).all(axis=(1, 2)) & (np.linalg.det(np.nan_to_num(affines)) != 0)
+    volume.require(regular, lambda row: f"its affine {affines[row].tolist()} cannot be inverted")
+    return affines
+
+
+def resampled_to(volume: Volume, targets: Array, shape: Array, how: Spacing) -> Volume:
+    """Onto the grids of `targets`, which are as `own_affines`. `how` gives the modes."""
+    sizes = 4.0 * volume.channels * shape.prod(axis=0, dtype=float)
+    volume.require(
+        (sizes <= size_limit()) & (shape > 0).all(axis=0),
+        lambda row: (
+            f"resampling would give it the shape {tuple(shape[:, row].tolist())} ({format_size(sizes[row])}), and the "
+            f"limit is {format_size(size_limit())}. Are its spacing and the new one both in millimetres?"
+        ),
+    )
+    affines = own_affines(volume)
+    maps = np.linalg.solve(affines, targets)
+    close = [
+        np.abs(a - b).max(axis=(1, 2)) <= _TOLERANCE for a, b in ((affines, targets), (maps, np.eye(volume.ndim + 1)))
+    ]
+    changes = ~((close[0] | close[1]) & (shape == volume.shape).all(axis=0))
+    volume = pointwise.cast(volume.changed(unwarped=volume.unwarped), torch.float32)
+    if not changes.any():
+        return volume
+    precise = how.output_dtype(volume) == torch.float64
+    with volume.scope.only(None if changes.all() else changes):
+        chosen = sampler(volume, how.mode, how.padding_mode, how.align_corners, precise)
+        return warp(volume, maps[:, :-1].transpose(1, 2, 0), shape, chosen)
+
+
+class Spacing(ArrayTransform):
+    """Resamples to voxels of `pixdim` millimetres. `dtype` is the precision of the positions; the result is float32."""
+
+    pixdim: Lengths
+    diagonal: bool = False
+    mode: str | None = None
+    padding_mode: str = "border"
+    align_corners: bool = False
+    dtype: DType = np.float64
+    scale_extent: bool = False
+    recompute_affine: bool = False
+    min_pixdim: Lengths | None = None
+    max_pixdim: Lengths | None = None
+    lazy: bool = False
+
+    def check(self) -> None:
+        check_modes(self.mode, self.padding_mode)
+        unsupported(self, recompute_affine=False)
+        for name in ("pixdim", "min_pixdim", "max_pixdim"):
+            values = as_tuple(getattr(self, name))
+            require(
+                values and all(v is None or is_number(v) for v in values), f"{name} takes finite numbers: {values!r}"
+            )
+        require(self.pixdim is not None, "pixdim must be given")
+        low, high = self._per_axis(self.min_pixdim, 3), self._per_axis(self.max_pixdim, 3)
+        require(not ((low > high) | (low < 0)).any(), "min_pixdim must lie between 0 and max_pixdim")
+
+    @staticmethod
+    def _per_axis(values: Lengths | None, ndim: int, rest: float | None = None) -> Array:
+        return np.array([*as_tuple(values), rest, rest, rest][:ndim], float)
+
+    def _grid(self, volume: Volume) -> tuple[Array, Array]:
+        """The new affines, and the new shapes as (ndim, rows)."""
+        affines, ndim, shape = own_affines(volume), volume.ndim, volume.shape.T
+        linear = affines[:, :-1, :-1]
+        old, wanted = np.linalg.norm(linear, axis=1), self._per_axis(self.pixdim, ndim, as_tuple(self.pixdim)[-1])
+        low, high = (
+            np.fmin(self._per_axis(self.min_pixdim, ndim), wanted),
+            np.fmax(self._per_axis(self.max_pixdim, ndim), wanted),
+        )
+        new = np.where(((old >= low - _TOLERANCE) & (old <= high + _TOLERANCE)) | ~(wanted > 0), old, wanted)
+
+        rotation = np.eye(ndim)
+        if not self.diagonal:  # what is left of the axes once their lengths and their shear are taken out
+            rotation = linear @ np.linalg.inv(np.linalg.cholesky(linear.mT @ linear).mT)
+        targets = np.tile(np.eye(ndim + 1), (len(old), 1, 1))
+        targets[:, :-1, :-1] = rotation * new[:, None]
+
+        ends = np.array(list(itertools.product((0, 1), repeat=ndim))).T
+        corners = ends * shape[..., None] - 0.5 if self.scale_extent else ends * (shape[..., None] - 1.0)
+        corners = np.concatenate([corners, np.ones_like(corners[:, :1])], axis=1)
+        reach = (np.linalg.solve(targets, affines) @ corners)[:, :-1]
+        size = np.round(np.ptp(reach, axis=2) + (not self.scale_extent))
+
+        # The grid starts at the corner that is first on every new axis. If none is, the two grids share their centre.
+        is_first = (reach - reach.min(axis=2, keepdims=True) <= 1e-8).all(axis=1)
+        origin = (affines @ corners)[np.arange(len(old)), :-1, is_first.argmax(axis=1)]
+        centred = np.matvec(linear, shape / 2) + affines[:, :-1, -1] - np.matvec(targets[:, :-1, :-1], size / 2)
+        origin = np.where(is_first.any(axis=1, keepdims=True), origin, centred)
+        if self.scale_extent:
+            inset = np.matvec(linear, (shape / np.maximum(size, 1) - 1) / 2) + affines[:, :-1, -1]
+            origin = np.abs(inset) * np.sign(origin)
+        targets[:, :-1, -1] = origin
+        return targets, np.minimum(size.T, 2**40).astype(np.int64)
+
+    @property
+    def shares_shape(self) -> bool:
+        return True
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        first = None
+        for key, step in steps.items():
+            volume = trace[key]
+            if volume.history.origin(0).original_affine is None:
+                trace.scope.setting.warn_once("Spacing got an array with no affine, and takes its voxels for 1 mm")
+            targets, shape = step._grid(volume)
+            spacing = np.linalg.norm(volume.history.affines[:, :3, : volume.ndim], axis=1).T
+            first = first or (volume.shape, spacing, shape)
+            if (
+                self.shares_shape and len(first[0]) == volume.ndim
+            ):  # so that rounding cannot part an image from its label
+                alike = ((volume.shape == first[0]) & (np.abs(spacing - first[1]) <= _TOLERANCE)).all(axis=0)
+                shape = np.where(alike, first[2], shape)
+            trace[key] = resampled_to(volume, targets, shape, step)
+
+
+class _SpacingKey(Spacing):
+    _: KW_ONLY
+    ensure_same_shape: bool = True
+
+    @property
+    def shares_shape(self) -> bool:
+        return self.ensure_same_shape
+
+
+class Spacingd(
+    DictForm,
+    form=_SpacingKey,
+    per_key="mode padding_mode align_corners dtype scale_extent",
+    order="pixdim diagonal mode padding_mode align_corners dtype scale_extent recompute_affine min_pixdim max_pixdim "
+    "ensure_same_shape",
+): ...

@@ -1,0 +1,94 @@
+// Sinks and the two entry points: `sweep` calls a sink's `run` for every run of its `shape`, and `gather` runs a
+// Reduce. `table` has one row of parameters per sample; (x, y, z) is the largest shape among them.
+
+// Writes an expression, evaluated in V, to memory. `strides` are in elements, channel first.
+template <class Format, class V, class Out, class In> struct Store {
+  int shape[3], channels;
+  i64 strides[4];
+  Out out;
+  In in;
+
+  typedef typename Format::Stored T;
+  struct alignas(ON_GPU ? RUN * sizeof(T) : 1) Packed { T lanes[RUN]; };
+
+  BOTH void run(Bases bases, int x, int y, int z) const {
+    i64 step = strides[3];
+    T* to = out.template as<T>(bases) + x * strides[1] + y * strides[2] + z * step;
+    for (Line line = line_at(0, x, y, z, shape[2]); line.c < channels; line.c++, to += strides[0]) {
+      V v[RUN];
+      if (ON_GPU) { LANES(i, line) v[i] = 0; }
+      in.read(bases, line, v);
+      if (ON_GPU && step == 1 && line.hi == RUN && (u64)to % sizeof(Packed) == 0) {
+        Packed packed;
+        LANES(i, line) packed.lanes[i] = Format::encode(v[i]);
+        *(Packed*)to = packed;
+      } else if (!ON_GPU && step == 1) { LIVE_LANES(i, line) to[i] = Format::encode(v[i]); }
+      else { LIVE_LANES(i, line) to[i * step] = Format::encode(v[i]); }
+    }
+  }
+};
+
+template <class Sink> BOTH void visit(const Sink& sink, Bases bases, int x, int y, int z) {
+  if (x < sink.shape[0] && y < sink.shape[1] && z < sink.shape[2]) sink.run(bases, x, y, z);
+}
+
+// Several keys in one launch.
+template <class First, class Second> struct Both {
+  First first;
+  Second second;
+};
+
+template <class First, class Second> BOTH void visit(const Both<First, Second>& both, Bases bases, int x, int y, int z) {
+  visit(both.first, bases, x, y, z);
+  visit(both.second, bases, x, y, z);
+}
+
+#ifdef __CUDACC__
+constexpr int GATHER_THREADS = 256;
+
+// A block is a small 3D tile, which keeps a warp's scattered reads close together.
+template <class Row> BOTH void sweep(const Row* __restrict__ table, int, int, int z, Bases bases) {
+  u32 tiles = (z + blockDim.x * RUN - 1) / (blockDim.x * RUN);
+  visit(table[blockIdx.z], bases, blockIdx.y * blockDim.z + threadIdx.z, blockIdx.x / tiles * blockDim.y + threadIdx.y,
+        (blockIdx.x % tiles * blockDim.x + threadIdx.x) * RUN);
+}
+
+// A block takes one part of one group.
+template <class Row> BOTH void gather(const Row* __restrict__ table, int, int, int, Bases bases) {
+  __shared__ typename Row::State states[GATHER_THREADS];
+  const Row& row = table[blockIdx.z];
+  int part = blockIdx.x, group = blockIdx.y, worker = threadIdx.x;
+  if (part >= row.parts) return;
+  states[worker] = row.add_up(bases, group, part, worker, GATHER_THREADS);
+  for (int half = GATHER_THREADS / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (worker < half) states[worker] = Row::merge(states[worker], states[worker + half]);
+  }
+  if (worker == 0) row.keep(bases, group, part, states[0]);
+}
+#else
+// Threads share a launch by taking tasks from `next`.
+BOTH i64 take(i64* next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
+
+template <class Row> BOTH void sweep(const Row* table, i64 rows, i64* next, int x, int y, int z, Bases bases) {
+  constexpr i64 LINES = 256;
+  i64 lines = (i64)x * y, tasks = (lines + LINES - 1) / LINES;
+  for (i64 task; (task = take(next)) < rows * tasks;) {
+    const Row row = table[task / tasks];
+    i64 first = task % tasks * LINES;
+    int a = (int)(first / y), b = (int)(first % y);
+    for (i64 left = least(LINES, lines - first); left > 0; left--) {
+      for (int c = 0; c < z; c += RUN) visit(row, bases, a, b, c);
+      if (++b == y) a++, b = 0;
+    }
+  }
+}
+
+template <class Row> BOTH void gather(const Row* table, i64 rows, i64* next, int groups, int parts, int, Bases bases) {
+  for (i64 task; (task = take(next)) < rows * groups * parts;) {
+    const Row row = table[task / parts / groups];
+    int group = (int)(task / parts % groups), part = (int)(task % parts);
+    if (part < row.parts) row.keep(bases, group, part, row.add_up(bases, group, part, 0, 1));
+  }
+}
+#endif
