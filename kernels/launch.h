@@ -13,6 +13,7 @@ template <class Format, class V, class Out, class In> struct Store {
 
   BOTH void run(Bases bases, int x, int y, int z) const {
     i64 step = strides[3];
+    bool large = strides[0] * (i64)sizeof(T) > 2 << 20;
     T* to = out.template as<T>(bases) + x * strides[1] + y * strides[2] + z * step;
     for (Line line = line_at(0, x, y, z, shape[2]); line.c < channels; line.c++, to += strides[0]) {
       V v[RUN];
@@ -22,6 +23,10 @@ template <class Format, class V, class Out, class In> struct Store {
         Packed packed;
         LANES(i, line) packed.lanes[i] = Format::encode(v[i]);
         *(Packed*)to = packed;
+      } else if (!ON_GPU && step == 1 && large && ((u64)to | line.hi * sizeof(T)) % 64 == 0) {
+        alignas(64) T lanes[RUN];
+        LANES(i, line) lanes[i] = Format::encode(v[i]);
+        stream_out(to, lanes, line.hi * sizeof(T));
       } else if (!ON_GPU && step == 1) { LIVE_LANES(i, line) to[i] = Format::encode(v[i]); }
       else { LIVE_LANES(i, line) to[i * step] = Format::encode(v[i]); }
     }
@@ -44,7 +49,7 @@ template <class First, class Second> BOTH void visit(const Both<First, Second>& 
 }
 
 #ifdef __CUDACC__
-constexpr int GATHER_THREADS = 256;
+enum { GATHER_THREADS = 256 };
 
 // A block is a small 3D tile, which keeps a warp's scattered reads close together.
 template <class Row> BOTH void sweep(const Row* __restrict__ table, int, int, int z, Bases bases) {

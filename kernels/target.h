@@ -23,6 +23,7 @@ typedef signed char i8;
 constexpr bool ON_GPU = true;
 constexpr int RUN = 4;
 template <class T> BOTH T fetch(const T* from) { return __ldg(from); }
+BOTH void stream_out(void*, const void*, int) {}
 BOTH void count_one(u64* counter) { atomicAdd(counter, 1ull); }
 BOTH u32 bits_of(float x) { return __float_as_uint(x); }
 BOTH float from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -37,6 +38,15 @@ BOTH float from_bits(u32 bits) { return __uint_as_float(bits); }
 constexpr bool ON_GPU = false;
 constexpr int RUN = 256;
 template <class T> BOTH T fetch(const T* from) { return *from; }
+// Writes whole cache lines without first reading them. The atomic that ends each task makes them visible.
+BOTH void stream_out(void* to, const void* from, int bytes) {
+#if defined(__SSE2__) && !defined(__clang__)
+  typedef i64 Quad __attribute__((vector_size(16), may_alias));
+  for (int i = 0; i < bytes / 16; i++) __builtin_ia32_movntdq((Quad*)to + i, ((const Quad*)from)[i]);
+#else
+  __builtin_memcpy(to, from, bytes);
+#endif
+}
 BOTH void count_one(u64* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 BOTH u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 BOTH float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }

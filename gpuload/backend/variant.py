@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 # The size of one launch: rows, x, y, z and the voxels that it reads. For `gather`, x counts groups and y parts.
 Extent = Sequence[int]
 
-# Every kernel has these. Any other header may build on them alone, and is added where a kernel names one of its structs.
+# Every kernel has these. Any other builds on them alone, and is added where a kernel names one of its structs.
 _CORE_HEADERS = ("target.h", "numbers.h", "nodes.h", "resample.h", "reduce.h", "intensity.h", "launch.h")
 
 

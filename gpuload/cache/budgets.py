@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import weakref
-from functools import cache
 from typing import Protocol
 
 from gpuload.backend import Device
@@ -82,6 +81,9 @@ class SharedVram(Allowance):
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
 
-@cache
+# A pool goes with its last cache, since the next one may serve a larger model.
+_shared_vram: weakref.WeakValueDictionary[Device, Allowance] = weakref.WeakValueDictionary()
+
+
 def shared_vram(device: Device) -> Allowance:
-    return SharedVram(device) if device.is_gpu else Allowance(Tier.VRAM, 0)
+    return _shared_vram.setdefault(device, SharedVram(device) if device.is_gpu else Allowance(Tier.VRAM, 0))

@@ -96,7 +96,7 @@ class Resident:
             with Ledger.lock:
                 room = self.allowances[tier].room
                 sizes = slab.bounds[first + 1 : end + 1] - slab.bounds[first]
-                last = first + int(np.searchsorted(self._charge(tier, np.maximum(sizes, 1)), room, side="right"))  # type: ignore[arg-type]
+                last = first + int(np.searchsorted(self._charge(tier, np.maximum(sizes, 1)), room, side="right"))
                 if last == first:
                     continue
                 charge = self._charge(tier, max(int(sizes[last - first - 1]), 1))

@@ -42,7 +42,7 @@ class Draws:
 
     def integers(self, name: str, low: ArrayLike, high: ArrayLike, count: int = 1) -> NDArray[np.int64]:
         """From `low` to `high`, both included."""
-        return np.asarray(low + self.uniform(name, 0, np.subtract(high, low) + 1, count).astype(np.int64))
+        return np.asarray(np.add(low, self.uniform(name, 0, np.subtract(high, low) + 1, count).astype(np.int64)))
 
     def choice(self, name: str, weights: NDArray[np.float64]) -> NDArray[np.int64]:
         """An option for each row, in proportion to `weights` of shape (options, rows or 1)."""

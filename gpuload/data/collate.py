@@ -11,7 +11,7 @@ import torch
 from gpuload.primitives.collate import collate
 from gpuload.primitives.items import is_image, packed, unpacked
 from gpuload.primitives.tags import metadata, tags_in
-from gpuload.transforms.pads import SpatialPad
+from gpuload.transforms.spatial.pads import SpatialPad
 
 
 def _flattened(batch: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from gpuload.adapters import adopt
 from gpuload.backend import DeviceLike, check_device
 from gpuload.core.draws import derive
 from gpuload.core.dtypes import as_dtype
@@ -55,7 +56,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self.cache = self._cache_for(options)
 
     def _cache_for(self, options: Options) -> Cache:
-        given = self._transform
+        given = adopt(self._transform)
         options.capacity = self._capacity()
         # A copy, so that a list which the user goes on changing cannot part the cache from its samples.
         data = list(self._data) if isinstance(self._data, list) else self._data
@@ -75,7 +76,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def set_data(self, data: Sequence[Any]) -> None:
         """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
         self._data = data
-        self.cache = self._cache_for(self.cache.options).inheriting(self.cache)
+        self.cache = self._cache_for(self.cache.options)
 
     @property
     def transform(self) -> Any:

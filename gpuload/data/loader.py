@@ -60,7 +60,7 @@ class EpochSampler:
 
     def __iter__(self) -> Iterator[int]:
         schedule = OwnSchedule(self.share(), self.key, 1, self.shuffle, False)
-        return iter(schedule.samples[schedule.orders(self.epoch, self.epoch + 1)[0]].tolist())
+        yield from schedule.samples[schedule.orders(self.epoch, self.epoch + 1)[0]].tolist()
 
 
 def _first(items: list[Any]) -> Any:

@@ -123,14 +123,21 @@ class Cache:
             return CacheStats(len(self.data))
         resident = engine.resident
         items = np.bincount(resident.directory.tiers, minlength=len(Tier)).tolist()
+        vram, host = resident.allowances
         return CacheStats(
-            len(self.data),
-            *(*resident.held, 0),
-            *(*items[: Tier.DISK], 0),
-            *engine.hits[: Tier.NOWHERE],
-            engine.decoded,
-            *(allowance.limit for allowance in resident.allowances),
-            engine.head.working_bytes,
+            samples=len(self.data),
+            vram_bytes=resident.held[Tier.VRAM],
+            host_bytes=resident.held[Tier.HOST],
+            vram_items=items[Tier.VRAM],
+            host_items=items[Tier.HOST],
+            vram_hits=engine.hits[Tier.VRAM],
+            host_hits=engine.hits[Tier.HOST],
+            disk_hits=engine.hits[Tier.DISK],
+            misses=engine.hits[Tier.FRESH],
+            decoded=engine.decoded,
+            vram_budget=vram.limit,
+            host_budget=host.limit,
+            working_bytes=engine.head.working_bytes,
         )
 
     def _summary(self, on_gpu: bool) -> str:

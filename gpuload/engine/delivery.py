@@ -32,7 +32,7 @@ class Metadata:
         for key, rows in known.items():
             tag(values[key], rows)
             if form is dict:
-                origins = [getattr(row.meta, "origin", row.meta) for row in rows]
+                origins = [row.meta.origin for row in rows]
                 meta = batch.setdefault(f"{key}_meta_dict", {})
                 meta["affine"], meta["filename_or_obj"] = values[key].affine, [origin.source for origin in origins]
         return batch
@@ -69,9 +69,7 @@ def on_device(batch: Any, device: Device) -> Any:
 def collate_samples(samples: Sequence[Sample], setting: Setting) -> Any:
     def name(row: int, key: Key) -> str:
         known = samples[row].known.get(key)
-        return (
-            setting.describe(samples[row].sample) if known is None else getattr(known.meta, "origin", known.meta).source
-        )
+        return setting.describe(samples[row].sample) if known is None else known.meta.origin.source
 
     form, values = unpacked(collate([sample.item for sample in samples], name))
     sent = {key for key, known in samples[0].known.items() if known.traits.deliver not in (None, "numpy")}

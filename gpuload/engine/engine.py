@@ -19,6 +19,7 @@ from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.resident import Resident
 from gpuload.core.errors import DataError
 from gpuload.core.memory import cores
+from gpuload.core.stages import stage
 from gpuload.engine.head import MOST_PER_SLAB, SLAB_BYTES, Head, missing_files, missing_files_error
 from gpuload.engine.options import Options
 from gpuload.plan import Split
@@ -91,7 +92,7 @@ class Engine:
         return np.split(samples, range(max(size, 1), len(samples), max(size, 1)))
 
     def fetch(self, samples: Array) -> tuple[Found, bool]:
-        """Builds samples and offers them to the cache; also whether it kept all. Those that are skipped are left out."""
+        """Builds samples and offers them to the cache; also whether it kept all. Skipped ones are left out."""
         found: Found = []
         all_kept = True
         waiting = [sample for sample in samples.tolist() if sample not in self.skipped]
@@ -110,8 +111,10 @@ class Engine:
         """The first slab's worth of `samples`, and how many that was."""
         while True:
             try:
-                decoded, size = self.head.decode(samples)
-                built = self.head.run(decoded, size)
+                with stage("decode"):
+                    decoded, size = self.head.decode(samples)
+                with stage("head"):
+                    built = self.head.run(decoded, size)
             except torch.OutOfMemoryError:
                 if not self.resident.give_way():
                     raise
@@ -138,7 +141,8 @@ class Engine:
             wanted = samples[(samples < self.options.capacity) & ~self.resident.holds(samples)]
             wanted = np.unique(wanted if again else wanted[~self._offered[wanted]])
             if len(wanted) and self.resident.has_room():
-                self._fill(wanted, workers or self.workers)
+                with stage("fill"):
+                    self._fill(wanted, workers or self.workers)
             self._offered[wanted] = True
 
     def _fill(self, samples: Array, workers: int) -> None:

@@ -12,6 +12,7 @@ from gpuload.cache.budgets import WARM_UP_BATCHES
 from gpuload.cache.entries import Entries, Tier
 from gpuload.core.draws import derive
 from gpuload.core.errors import DataError
+from gpuload.core.stages import stage
 from gpuload.engine.engine import Engine, Found
 from gpuload.engine.schedule import Schedule, Span
 from gpuload.engine.tail import Block, Tail
@@ -180,7 +181,8 @@ class Feed:
     def _wait_for(self, tick: int) -> Block:
         future, timeout = self._ahead.pop(tick)[0], self._supply.timeout
         try:
-            return future.result(timeout)
+            with stage("wait for workers"):
+                return future.result(timeout)
         except TimeoutError:
             if future.done():  # a step's own error
                 raise

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuload.cache.entries import Entries, Structure, Tier
+from gpuload.core.stages import stage
 from gpuload.engine.delivery import Collator, Delivery, collate_samples, on_device
 from gpuload.engine.schedule import Span
 from gpuload.plan import Split
@@ -64,7 +65,8 @@ class Tail:
             return None
         program = Program(self.setting.device, span.batches, immediate=False)
         try:
-            return Output(lower(self._trace(span, entries, np.arange(len(entries)), program), self._first))
+            with stage("plan"):
+                return Output(lower(self._trace(span, entries, np.arange(len(entries)), program), self._first))
         except (NeedsReadBack, Diverges):
             self._reads_back.add(structure)
             return None

@@ -51,7 +51,7 @@ class Plan:
         split, found = self._split, self._rehearsal
         notes = [note for note in found.head + found.tail if note.action.startswith(_REMARK)]
         remarks = [f"{self._names(note)}: {note.action[1:]}" for note in notes]
-        if split.tail and split.tail[0].step.fallback and not split.closing[:1] == split.tail[:1]:
+        if split.tail and split.tail[0].step.fallback and split.closing[:1] != split.tail[:1]:
             name = split.tail[0].step.name
             remarks.append(
                 f"{name} ends caching. If it always gives the same result, wrap it in gpuload.deterministic."

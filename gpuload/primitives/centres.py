@@ -26,9 +26,9 @@ _WORDS_PER_LINE = 256
 class Index(NamedTuple):
     """Finds the n-th voxel of a class with one read, from about two bits a voxel however many classes there are.
 
-    `words` has an int64 for every 32 voxels in row-major order that hold any of a class: their number in the upper half,
-    and a bit for each member in the lower. They are sorted by class, then by how many bits are set, and `counts`
-    (classes, 32 for each row) says how many there are of each sort. So the rank of a voxel names its word.
+    `words` has an int64 for every 32 voxels in row-major order that hold any of a class: their number in the upper
+    half, and a bit for each member in the lower. They are sorted by class, then by how many bits are set, and
+    `counts` (classes, 32 for each row) says how many there are of each sort. So the rank of a voxel names its word.
     """
 
     words: Volume

@@ -69,7 +69,7 @@ def rearranged(volume: Volume, axes: Sequence[int | None], layout: Layout = "fir
     if layout == "none":
         picked.insert(0, None)
     ndim = len(picked) - 1
-    volume.require(np.array([1 <= ndim <= 3]), lambda _: f"it would have {ndim} spatial axes, and 1 to 3 are supported")
+    volume.require(1 <= ndim <= 3, lambda _: f"it would have {ndim} spatial axes, and 1 to 3 are supported")
     if picked[1:] == spatial and (picked[0] == 0 or (picked[0] is None and volume.channels == 1)):
         return volume.but(layout=layout)
 
@@ -103,7 +103,7 @@ def channel_first(volume: Volume) -> Volume:
     if volume.traits.layout == "first":
         return volume
     volume.require(
-        np.array([len(volume.full_shape()) > 1]),
+        len(volume.full_shape()) > 1,
         lambda _: "it has one axis, but a channel axis and a spatial one are needed. Add EnsureChannelFirst.",
     )
     with volume.scope.everywhere():

@@ -36,6 +36,10 @@ class Meta(NamedTuple):
     affine: Array
     records: tuple[Record, ...] = ()
 
+    @property
+    def origin(self) -> Meta:
+        return self
+
 
 class Provenance:
     """The Meta of one row, put off because most are never looked at."""
@@ -90,8 +94,7 @@ class Start(History):
         return np.array([known.affine for known in self.known])
 
     def origin(self, row: int) -> Meta:
-        known = self.known[row]
-        return known.origin if isinstance(known, Provenance) else known
+        return self.known[row].origin
 
     def records(self, row: int) -> tuple[Record, ...]:
         return as_meta(self.known[row]).records

@@ -28,6 +28,7 @@ _LONGEST_AXIS = 1 << 24  # beyond it, float32 cannot count voxels
 
 def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[Any, ...]]:
     """The voxels as (channels, *spatial), and all that must be alike among the rows."""
+    voxels: Voxels
     if isinstance(value, StoredImage):
         voxels = value.voxels
         scaled = value.slope != 1 or value.intercept != 0
@@ -74,7 +75,7 @@ def _tensor(voxels: Voxels, place: torch.device) -> torch.Tensor:
 def _source(arrays: Sequence[Voxels], dtype: torch.dtype, place: torch.device) -> Source:
     first, rows = arrays[0], len(arrays)
     if rows > 1 and first.nbytes < _SMALL and all(type(a) is np.ndarray and a.shape == first.shape for a in arrays):
-        owners = [_tensor(np.stack(arrays), place)]  # type: ignore[arg-type]
+        owners = [_tensor(np.stack(arrays), place)]
         addresses = owners[0].data_ptr() + np.arange(rows) * owners[0].stride(0) * dtype.itemsize
         shapes, strides = np.array([first.shape] * rows).T, np.array([owners[0].stride()[1:]]).T
     else:

@@ -50,11 +50,12 @@ def paint(volume: Volume, painter: Struct, dtype: torch.dtype = torch.float32, e
 
 def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype = torch.float32) -> Volume:
     """`function` of each value and the one at the same place in `other`, which may have a single channel."""
+    name = "the array given" if other.key is None else repr(other.key)
     volume.require(
         (volume.extent == other.extent).all(axis=0) & (other.channels in (1, volume.channels)),
         lambda row: (
             f"its shape {tuple(volume.full_shape()[:, row].tolist())} does not fit the shape "
-            f"{tuple(other.full_shape()[:, row].tolist())} of {'the array given' if other.key is None else repr(other.key)}"
+            f"{tuple(other.full_shape()[:, row].tolist())} of {name}"
         ),
     )
     result = volume.wrapped("Zip", other_step=i32(other.channels > 1), function=function, other=other.active)

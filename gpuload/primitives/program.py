@@ -174,7 +174,7 @@ class Program:
         passes = bound[1] if bound is not None and bound[0] is stream else self._bind(stream)
         tensors: dict[Buffer, torch.Tensor] = {}
         if staging is not None:
-            tensors, ready = self._ahead.pop(batch, None) or self._stage(staging, batch)
+            tensors, ready = ahead if (ahead := self._ahead.pop(batch, None)) else self._stage(staging, batch)
             device.use(tensors.values(), after=ready)
         for step, kernel, table in passes:
             for buffer in step.fresh:

@@ -57,7 +57,7 @@ class Struct:
 
     __slots__ = ("costly", "fields", "name", "static")
 
-    def __init__(self, name: str, /, *static: object, costly: bool = False, **fields: Array | Part) -> None:
+    def __init__(self, name: str, /, *static: object, costly: Any = False, **fields: Array | Part) -> None:
         self.name, self.static, self.fields = name, static, fields
         # Whether it is cheaper to store the result than to evaluate it twice.
         self.costly: bool = costly or any(isinstance(part, Struct) and part.costly for part in fields.values())
@@ -119,7 +119,7 @@ def _c_layout(nesting: list[Any]) -> np.dtype[Any]:
     formats = [_c_layout(part) if isinstance(part, list) else (part.dtype, part.shape[:-1]) for part in nesting]
     if not formats:
         return np.dtype("V1")  # an empty C++ struct takes one byte
-    return np.dtype({"names": [f"f{i}" for i in range(len(formats))], "formats": formats}, align=True)  # type: ignore[call-overload,no-any-return]
+    return np.dtype({"names": [f"f{i}" for i in range(len(formats))], "formats": formats}, align=True)
 
 
 def _flat_layout(nested: np.dtype[Any]) -> np.dtype[Any]:

@@ -13,7 +13,7 @@ from gpuload.primitives.history import Meta, as_meta
 from gpuload.primitives.items import Key, Known, Sample, unpacked
 
 # Beside the tensors and not on them, so that a saved tensor holds no object of ours.
-_TAGS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_TAGS: Any = WeakIdKeyDictionary()
 
 
 def tag(tensor: torch.Tensor, known: Known | Sequence[Known]) -> None:

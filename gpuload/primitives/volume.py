@@ -178,9 +178,9 @@ class Volume:
             return values
         return np.concatenate([np.full((3 - self.ndim, values.shape[-1]), fill, values.dtype), values])
 
-    def require(self, holds: Mask, cause: Callable[[int], str]) -> None:
+    def require(self, holds: Mask | np.bool_ | bool, cause: Callable[[int], str]) -> None:
         """Raises DataError for the first row in the mask where `holds` does not."""
-        fails = ~holds if self.scope.mask is None else ~holds & self.scope.mask
+        fails = np.logical_not(holds) if self.scope.mask is None else np.logical_not(holds) & self.scope.mask
         if fails.any():
             row = int(fails.argmax())
             raise DataError(cause(row), self.history.origin(row).source, self.key)
@@ -213,7 +213,7 @@ class Volume:
     def changed(self, **changes: Any) -> Volume:
         """The present step has had a hand in it, so it is a tensor from here on, whatever it came as."""
         traits = self.traits._replace(deliver=None) if self.traits.deliver == "numpy" else self.traits
-        usual = {"steps": self.steps | {self.scope.position}, "traits": traits, "unwarped": None}
+        usual: dict[str, Any] = {"steps": self.steps | {self.scope.position}, "traits": traits, "unwarped": None}
         return replace(self, **usual | changes)
 
     def moved(self, extent: Array, voxel_map: Callable[[], Array] | None, **details: Any) -> Volume:

@@ -71,7 +71,7 @@ def per_axis(volume: Volume, name: str, values: Any) -> Array:
     """One value, or one for each spatial axis, as (ndim, 1). None becomes -1."""
     entries = as_tuple(values)
     volume.require(
-        np.array([len(entries) in (1, volume.ndim)]),
+        len(entries) in (1, volume.ndim),
         lambda row: (
             f"{name}={values!r} has {len(entries)} entries, but the image of shape "
             f"{tuple(volume.full_shape()[:, row].tolist())} has {volume.ndim} spatial axes after its channel axis. "
@@ -91,7 +91,7 @@ def spatial_axes(volume: Volume, name: str, axes: Sequence[int] | int | None) ->
     """Counted from 0. None is all of them."""
     listed = range(volume.ndim) if axes is None else as_tuple(axes)
     volume.require(
-        np.array([all(-volume.ndim <= axis < volume.ndim for axis in listed)]),
+        all(-volume.ndim <= axis < volume.ndim for axis in listed),
         lambda row: (
             f"{name}={axes!r}, but the image of shape {tuple(volume.full_shape()[:, row].tolist())} has "
             f"{volume.ndim} spatial axes after its channel axis. Is EnsureChannelFirst missing?"

@@ -37,6 +37,9 @@ def _shown(value: Any) -> str:
 class Transform(Step):
     """Called on its own, a transform runs on its input's device and returns tensors."""
 
+    # Part of the disk cache's key. Raise it when a change alters what a cacheable transform gives.
+    version: ClassVar[int] = 1
+
     _generator: torch.Generator | None = None
 
     @property
@@ -66,7 +69,7 @@ class Transform(Step):
     def next_seed(self) -> int:
         return torch_seed(self._generator)
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: Any, /) -> Any:
         steps = self.placed()
         items = data if isinstance(data, list) else [data]
         tensors = (v for item in items for v in unpacked(item)[1].values() if isinstance(v, torch.Tensor) and v.ndim)
@@ -107,7 +110,7 @@ class ArrayTransform(Transform):
     def arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
 
-    def __call__(self, img: Any, *arguments: Any, **overrides: Any) -> Any:
+    def __call__(self, img: Any, /, *arguments: Any, **overrides: Any) -> Any:
         require(len(arguments) <= len(self.call_order), f"pass the further arguments of {self.name} by name")
         given = dict(zip(self.call_order, arguments, strict=False)) | overrides
         changes = {name: value for name, value in given.items() if value is not None}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gpuload.core.draws import Draws, derive
+from gpuload.core.stages import stage
 from gpuload.primitives.collate import collate, decollate
 from gpuload.primitives.items import Sample, image_keys, packed, unpacked
 from gpuload.primitives.steps import Placed, Step, blamed
@@ -112,7 +113,7 @@ class OwnStep(Step):
         return packed(form, {key: self.function(value) if key in images else value for key, value in values.items()})
 
     def call_on_batch(self, batch: Any, names: Callable[[], str]) -> Any:
-        with OneAtATime.lock, blamed(self, names):
+        with OneAtATime.lock, blamed(self, names), stage("own step", self.name):
             return self._checked(self.function(batch))
 
     def _checked(self, result: Any) -> Any:
@@ -128,7 +129,8 @@ class OwnStep(Step):
             return [sample._replace(item=item) for sample, item in zip(samples, items, strict=True)]
         results = []
         for sample in samples:
-            with OneAtATime.lock, blamed(self, functools.partial(setting.describe, sample.sample)):
+            name = functools.partial(setting.describe, sample.sample)
+            with OneAtATime.lock, blamed(self, name), stage("own step", self.name):
                 results += self.samples_from(self._checked(self.call(sample)), sample, placed)
         return results
 

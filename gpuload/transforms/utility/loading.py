@@ -61,7 +61,7 @@ class LoadImage(ArrayTransform):
     def takes_mask(self) -> bool:
         return False
 
-    def __call__(self, filename: Any, *arguments: Any, **overrides: Any) -> Any:
+    def __call__(self, filename: Any, /, *arguments: Any, **overrides: Any) -> Any:
         require(not arguments and not overrides, f"{self.name} takes its arguments when it is built")
         return super().__call__(self._decode(filename, None))
 
@@ -166,7 +166,7 @@ class LoadImaged(
 
 
 class EnsureChannelFirst(ArrayTransform):
-    """Moves the channel axis to the front, or adds one. `channel_dim` is an axis or "no_channel"; a file knows its own."""
+    """Moves the channel axis to the front, or adds one. A bare array needs `channel_dim`: an axis or "no_channel"."""
 
     strict_check: bool = True
     channel_dim: int | str | None = None
@@ -190,11 +190,11 @@ class EnsureChannelFirst(ArrayTransform):
         if dim == "no_channel":
             return channels.rearranged(volume.changed(), [None, *axes])
         if isinstance(dim, int):
-            volume.require(np.array([-len(axes) <= dim < len(axes)]), lambda _: f"it has no axis channel_dim={dim}")
+            volume.require(-len(axes) <= dim < len(axes), lambda _: f"it has no axis channel_dim={dim}")
             return channels.rearranged(volume.changed(), [axes.pop(dim), *axes])
         if volume.traits.layout == "first" and volume.history.origin(0).original_affine is None:
             problem = "a bare array does not say where its channels are: give EnsureChannelFirst a channel_dim"
-            volume.require(np.array([not self.strict_check]), lambda _: f"{problem}, such as 'no_channel' or -1")
+            volume.require(not self.strict_check, lambda _: f"{problem}, such as 'no_channel' or -1")
             volume.scope.setting.warn_once(problem)
         return volume.changed().but(layout="first")
 

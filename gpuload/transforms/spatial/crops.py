@@ -19,7 +19,7 @@ from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import Sizes, as_tuple, per_axis, require, size_or_own, whole_numbers
 from gpuload.transforms.base import DictForm, RandomTransform
 from gpuload.transforms.own import OneAtATime, name_of
-from gpuload.transforms.pads import Padding
+from gpuload.transforms.spatial.pads import Padding
 
 
 def centre_start(volume: Volume, size: Array) -> Array:
@@ -106,7 +106,7 @@ class CropForeground(Padding):
         if self.channel_indices is not None:
             count, listed = source.channels, as_tuple(self.channel_indices)
             fits = all(-count <= channel < count for channel in listed)
-            source.require(np.array([fits]), lambda _: f"it has {count} channels, but channel_indices={listed}")
+            source.require(fits, lambda _: f"it has {count} channels, but channel_indices={listed}")
             source = channels.concatenate([channels.select(source, channel % count, 1) for channel in listed])
         if self.select_fn is is_positive:
             return source

@@ -17,9 +17,9 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import Interval, Sizes, as_tuple, interval, size_or_own, whole_numbers
 from gpuload.transforms.base import DictForm, RandomTransform
-from gpuload.transforms.matrices import affine_matrix, between_centres
-from gpuload.transforms.sampling import check_modes, sampler
-from gpuload.transforms.types import Place, sent_to
+from gpuload.transforms.spatial.matrices import affine_matrix, between_centres
+from gpuload.transforms.spatial.sampling import check_modes, sampler
+from gpuload.transforms.utility.types import Place, sent_to
 
 Ranges = Sequence[Interval | None] | float | None
 
@@ -33,7 +33,7 @@ def affine_ranges(step: object) -> dict[str, list[tuple[float, float]]]:
 
 
 def draw_affine(step: object, volume: Volume) -> Array:
-    volume.require(np.array([volume.ndim > 1]), lambda _: "a warp needs a channel axis and 2 or 3 spatial axes")
+    volume.require(volume.ndim > 1, lambda _: "a warp needs a channel axis and 2 or 3 spatial axes")
     drawn = {}
     for part, ranges in affine_ranges(step).items():
         if ranges:

@@ -26,7 +26,7 @@ def flipped(volume: Volume, axes: Sequence[int] | int | None) -> Volume:
 def turned(volume: Volume, turns: Array, axes: Sequence[int]) -> Volume:
     """As numpy.rot90, with a number of `turns` for each row."""
     first, second = spatial_axes(volume, "spatial_axes", axes)
-    volume.require(np.array([first != second]), lambda _: f"spatial_axes={axes!r} names one axis twice")
+    volume.require(first != second, lambda _: f"spatial_axes={axes!r} names one axis twice")
     flips, orders = np.zeros((volume.ndim, 4), bool), np.tile(np.arange(volume.ndim)[:, None], 4)
     flips[first, [2, 3]] = flips[second, [1, 2]] = True
     orders[first, 1::2], orders[second, 1::2] = second, first
@@ -115,7 +115,7 @@ class Orientation(ArrayTransform):
         ndim = volume.ndim
         targets = self._targets()[:ndim]
         fits = sorted(targets[:, 0]) == list(range(ndim))
-        volume.require(np.array([fits]), lambda _: f"axcodes={self.axcodes!r} does not fit its {ndim} spatial axes")
+        volume.require(fits, lambda _: f"axcodes={self.axcodes!r} does not fit its {ndim} spatial axes")
         if volume.history.origin(0).original_affine is None:
             volume.scope.setting.warn_once("Orientation got an array with no affine, and takes it for RAS")
         found = np.array([_axis_directions(a[:ndim, :ndim].tobytes(), ndim) for a in volume.history.affines])

@@ -20,7 +20,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, require, unsupported
 from gpuload.transforms.base import ArrayTransform, DictForm, DType
-from gpuload.transforms.sampling import check_modes, sampler
+from gpuload.transforms.spatial.sampling import check_modes, sampler
 
 Lengths = Sequence[float] | float
 

@@ -45,7 +45,7 @@ def listed_voxels(grid: Volume, lists: Volume | Array) -> Volume:
     if isinstance(lists, Volume) and lists.traits.deliver in ("indices", "class indices"):
         geometry.require_one_grid([grid, lists])
         return lists
-    grid.require(np.array([not isinstance(lists, Volume)]), lambda _: "a list of voxel indices was changed as an image")
+    grid.require(not isinstance(lists, Volume), lambda _: "a list of voxel indices was changed as an image")
     masks = []
     for row, listed in enumerate(lists):  # type: ignore[arg-type]
         flat, mask = (
@@ -122,7 +122,8 @@ class GuidedCrop(RandomTransform):
         grid.require(
             (size <= grid.shape).all(axis=0) | self.arguments.get("allow_smaller", True),
             lambda row: (
-                f"its size {tuple(grid.shape[:, row].tolist())} is smaller than the crop, {tuple(size[:, row].tolist())}. "
+                f"its size {tuple(grid.shape[:, row].tolist())} is smaller than the crop, "
+                f"{tuple(size[:, row].tolist())}. "
                 f"Put SpatialPadd(keys, spatial_size={tuple(size[:, row].tolist())}) before the crop."
             ),
         )
@@ -208,7 +209,7 @@ class RandCropByPosNegLabel(GuidedCrop):
 
     def class_ratios(self, grid: Volume, count: int) -> Array:
         # Never quite 0, because the one kind stands in where the other is missing.
-        return np.maximum(np.array([[self.neg], [self.pos]]) / (self.pos + self.neg), 1e-30)
+        return np.array([[max(share / (self.pos + self.neg), 1e-30)] for share in (self.neg, self.pos)])
 
     def review(self, grid: Volume, sizes: Array) -> None:
         super().review(grid, sizes)

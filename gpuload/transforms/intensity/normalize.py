@@ -71,7 +71,7 @@ class ScaleIntensityRange(ArrayTransform):
             return pointwise.apply(volume, pointwise.scale(1, (self.b_min or 0) - self.a_min), dtype)
         low, high = (0, 1) if self.b_min is None or self.b_max is None else (self.b_min, self.b_max)
         ends = {"start": self.a_min, "span": self.a_max - self.a_min, "to": low, "to_span": high - low}
-        stretch = Struct("Stretch", **{name: f32(value) for name, value in ends.items()})  # type: ignore[arg-type]
+        stretch = Struct("Stretch", **{name: f32(value) for name, value in ends.items()})
         if not self.clip:
             return pointwise.apply(volume, stretch, dtype)
         return pointwise.apply(pointwise.apply(volume, stretch), pointwise.clip(self.b_min, self.b_max), dtype)
@@ -107,7 +107,7 @@ class NormalizeIntensity(ArrayTransform):
             return None
         values = np.asarray(getattr(self, name), float).reshape(-1, 1)
         fits = len(values) in (1, volume.channels)
-        volume.require(np.array([fits]), lambda _: f"it has {volume.channels} channels, but {name} has {len(values)}")
+        volume.require(fits, lambda _: f"it has {volume.channels} channels, but {name} has {len(values)}")
         return values
 
     def apply(self, volume: Volume) -> Volume:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The extra with the CuPy for torch's CUDA where there is a GPU, and otherwise the one given.
+EXTRA = $$($(BIN)/python -c "import torch; print('cuda' + torch.version.cuda.split('.')[0] if torch.cuda.is_available() else '$(1)')")
+
+.PHONY: demo test lint bench
+
+demo: .venv/.run
+	$(BIN)/gpuload demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --table-json benchmarks.json
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	extra=$(call EXTRA,); [ -z "$$extra" ] || $(INSTALL) ".[$$extra]"
+	touch $@
+
+.venv/.dev: .venv/.run
+	$(INSTALL) ".[dev,$(call EXTRA,nvrtc)]"
+	touch $@
