@@ -16,7 +16,7 @@ from gpuload.primitives.volume import Volume
 _OUTCOMES = {"<": 1, "==": 2, "<=": 3, ">": 4, "!=": 5, ">=": 6}
 
 
-def _typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Volume:
+def typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Volume:
     """Rounds freshly computed values to `dtype`. Rows outside the mask keep theirs, so the type must hold both."""
     if not exact:
         if not dtype.is_floating_point:
@@ -31,7 +31,7 @@ def _typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> V
 
 
 def cast(volume: Volume, dtype: torch.dtype) -> Volume:
-    return volume if dtype == volume.dtype else _typed(volume.changed(), volume, dtype, holds(dtype, volume.dtype))
+    return volume if dtype == volume.dtype else typed(volume.changed(), volume, dtype, holds(dtype, volume.dtype))
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -40,12 +40,12 @@ def _is_float(dtype: torch.dtype) -> bool:
 
 def apply(volume: Volume, function: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
     """`function` of each value. With `exact`, its results already are values of `dtype`."""
-    return _typed(volume.wrapped("Map", function=function), volume, dtype, exact or _is_float(dtype))
+    return typed(volume.wrapped("Map", function=function), volume, dtype, exact or _is_float(dtype))
 
 
 def paint(volume: Volume, painter: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
     """`painter` changes each value by its position."""
-    return _typed(volume.wrapped("Paint", painter=painter), volume, dtype, exact or _is_float(dtype))
+    return typed(volume.wrapped("Paint", painter=painter), volume, dtype, exact or _is_float(dtype))
 
 
 def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype = torch.float32) -> Volume:
@@ -60,7 +60,7 @@ def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype 
     )
     result = volume.wrapped("Zip", other_step=i32(other.channels > 1), function=function, other=other.active)
     result = result.changed(steps=result.steps | other.steps).but(suspect=volume.traits.suspect or other.traits.suspect)
-    return _typed(result, volume, dtype, _is_float(dtype))
+    return typed(result, volume, dtype, _is_float(dtype))
 
 
 def per_channel(values: ArrayLike) -> Struct:

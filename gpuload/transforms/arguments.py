@@ -59,6 +59,12 @@ def interval(name: str, value: Interval) -> tuple[float, float]:
     return low, high
 
 
+def pair(name: str, value: Any) -> tuple[float, float]:
+    """Two numbers, the lower one first."""
+    require(len(as_tuple(value)) == 2, f"{name} must be a pair of numbers, got {value!r}")
+    return interval(name, value)
+
+
 def unsupported(step: object, **defaults: Any) -> None:
     """For MONAI's arguments that work here only as they are by default."""
     for name, default in defaults.items():

@@ -8,6 +8,7 @@ from gpuload.transforms.intensity.jitter import (
     RandShiftIntensity,
     RandShiftIntensityd,
 )
+from gpuload.transforms.intensity.masking import SignalFillEmpty, SignalFillEmptyd
 from gpuload.transforms.intensity.normalize import (
     NormalizeIntensity,
     NormalizeIntensityd,
@@ -16,12 +17,30 @@ from gpuload.transforms.intensity.normalize import (
     ScaleIntensityRange,
     ScaleIntensityRanged,
 )
+from gpuload.transforms.intensity.smoothing import (
+    GaussianSharpen,
+    GaussianSharpend,
+    GaussianSmooth,
+    GaussianSmoothd,
+    RandGaussianSharpen,
+    RandGaussianSharpend,
+    RandGaussianSmooth,
+    RandGaussianSmoothd,
+)
 
 __all__ = [
+    "GaussianSharpen",
+    "GaussianSharpend",
+    "GaussianSmooth",
+    "GaussianSmoothd",
     "NormalizeIntensity",
     "NormalizeIntensityd",
     "RandGaussianNoise",
     "RandGaussianNoised",
+    "RandGaussianSharpen",
+    "RandGaussianSharpend",
+    "RandGaussianSmooth",
+    "RandGaussianSmoothd",
     "RandScaleIntensity",
     "RandScaleIntensityd",
     "RandShiftIntensity",
@@ -30,4 +49,6 @@ __all__ = [
     "ScaleIntensityRange",
     "ScaleIntensityRanged",
     "ScaleIntensityd",
+    "SignalFillEmpty",
+    "SignalFillEmptyd",
 ]

@@ -105,3 +105,14 @@ class ToTensor(Conversion):
 
 
 class ToTensord(DictForm, form=ToTensor): ...
+
+
+class CastToType(Conversion):
+    """Converts to `dtype`. Whole types truncate, then wrap around."""
+
+    call_order = ("dtype",)
+
+    dtype: DType = np.float32
+
+
+class CastToTyped(DictForm, form=CastToType, per_key="dtype"): ...
