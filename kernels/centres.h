@@ -132,3 +132,11 @@ template <class Ratios, class Planes, class Lines, class Out, class In> struct P
       out.template as<int>(bases)[d] = clamped(centre[d] - patch[d] / 2, 0, size[d] - patch[d]);
   }
 };
+
+// Map function: raises weights by as much as their least is below zero.
+template <class Statistics> struct LiftAboveZero {
+  Statistics statistics;
+  BOTH auto bind(Bases bases, int c) const {
+    return [low = least(statistics.of(bases, c).low, 0.f)](float x) { return x - low; };
+  }
+};

@@ -70,7 +70,7 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     grows = (moved.extent != volume.extent).any(axis=0)
     # Skipped only where each launch is compiled for its own samples; a planned block keeps one kernel for all draws.
     if scope.program.immediate and not grows.any():
-        return moved.changed(unwarped=volume.unwarped)
+        return moved.changed()
     padding = PADDINGS[mode]
     if padding is None:
         before = before if scope.mask is None else before * scope.mask

@@ -56,32 +56,106 @@ def gatherable(volume: Volume) -> tuple[Volume, str]:
         volume = volume.stored()
     source = source_below(volume.active)
     assert source is not None
-    reach = max((np.abs(source.folded()[1][1:]) * source.extent).sum(axis=0).max(), source.extent.prod(axis=0).max())
+    longest = int(source.extent.max())
+    reach = longest * max(3 * int(np.abs(source.strides[1:]).max()), longest**2)  # a quick bound, which mostly will do
+    if reach >= 2**31:  # a staged copy is packed, so its size counts too
+        spans = (np.abs(source.folded()[1][1:]) * source.extent).sum(axis=0)
+        reach = max(spans.max(), source.extent.prod(axis=0).max())
     return volume, "int" if reach < 2**31 else "i64"
 
 
-def gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
-    """The node alone: the extent and the record are the caller's to set."""
+def _located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
     volume, index = gatherable(volume)
-    coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
-    locator = Struct("AffineMap", coordinate, matrix=typed(matrix))
-    if field is not None:
-        locator = Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active)
     static = volume.ndim, sampler.interpolation, sampler.padding, index
     node = Struct("Warp", *static, costly=True, size=i32(volume.extent), locator=locator, inner=volume.active)
     return volume.becomes(node)
 
 
-def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
-    """Output position p reads matrix @ (p + field[p], 1), with `matrix` (ndim, ndim + 1, rows). Gives float32."""
-    scope = volume.scope
-    full, extent = on_all_axes(matrix), volume.on_all_axes(shape, 1)
-    if sampler.interpolation not in ("Nearest", "Floor"):
-        volume = sound(volume)
-    if scope.lazy and field is None:
-        merged = (volume.unwarped or Unwarped(volume, UNMOVED)).then(full, scope.mask)
+def gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
+    """The node alone: the extent and the record are the caller's to set."""
+    coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
+    locator = Struct("AffineMap", coordinate, matrix=typed(matrix))
+    if field is not None:
+        locator = Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active)
+    return _located(volume, locator, sampler)
+
+
+def _unblended_or_sound(volume: Volume, sampler: Sampler) -> Volume:
+    return volume if sampler.interpolation in ("Nearest", "Floor") else sound(volume)
+
+
+def _as_float(volume: Volume) -> Volume:
+    keeps_type = volume.scope.mask is not None and volume.dtype == torch.float64  # for the rows that were left out
+    return volume if keeps_type else volume.but(dtype=torch.float32)
+
+
+def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, recorded: Array | None = None) -> Volume:
+    """Output position p reads matrix @ (p, 1), with `matrix` (ndim, ndim + 1, rows). Gives float32.
+
+    `recorded` stands for the matrix in the history, and so in the affine.
+    """
+    scope, full = volume.scope, on_all_axes(matrix)
+    volume = _unblended_or_sound(volume, sampler)
+    if scope.lazy:
+        earlier = volume.unwarped or Unwarped(volume, UNMOVED)
+        if scope.mask is None:  # stored once for all warps that follow
+            earlier = earlier._replace(volume=gatherable(earlier.volume)[0])
+        merged = earlier.then(full, scope.mask)
         result = volume.becomes(gather(merged.volume, merged.matrix, sampler).active, unwarped=merged)
     else:
-        result = gather(volume, full, sampler, field)
-    keeps_type = scope.mask is not None and volume.dtype == torch.float64
-    return result.moved(extent, lambda: full).but(dtype=volume.dtype if keeps_type else torch.float32)
+        result = gather(volume, full, sampler)
+    voxel_map = matrix if recorded is None else recorded
+    return _as_float(result.moved(volume.on_all_axes(shape, 1), lambda: on_all_axes(voxel_map)))
+
+
+def deform(volume: Volume, matrix: Array, field: Volume, sampler: Sampler) -> Volume:
+    """Output position p reads matrix @ (p + field[p], 1). No matrix describes that, so the affine stays as it is."""
+    result = gather(_unblended_or_sound(volume, sampler), on_all_axes(matrix), sampler, field)
+    return _as_float(result.moved(field.extent, None, deformed=True))
+
+
+class Resizing(NamedTuple):
+    """From the lengths `old` to `new`, of which a box of `shape` at `start` is kept. All are (ndim, rows)."""
+
+    old: Array
+    new: Array
+    start: Array
+    shape: Array
+    align_corners: bool = False
+
+    @classmethod
+    def whole(cls, volume: Volume, new: Array, align_corners: bool = False) -> Resizing:
+        return cls(volume.shape, new, np.zeros((volume.ndim, 1), np.int64), new, align_corners)
+
+    def scale(self) -> Array:
+        ends = self.new > 1 if self.align_corners else 0
+        return np.asarray((self.old - ends) / (self.new - ends))
+
+    def matrix(self) -> Array:
+        """The map from output indices to input positions, (ndim, ndim + 1, rows)."""
+        scale = self.scale()
+        shift = scale * self.start + (0 if self.align_corners else (scale - 1) / 2)
+        return np.concatenate([np.eye(len(scale))[..., None] * scale, shift[:, None]], axis=1)
+
+
+def resize(volume: Volume, how: Resizing, sampler: Sampler) -> Volume:
+    """As torch's interpolate, whose nearest is "Floor" and nearest-exact "Nearest"; there is also "Area".
+
+    The sampler's padding fills what the box holds beyond the resized volume. Gives float32.
+    """
+    volume = _unblended_or_sound(volume, sampler)
+    length, start = i32(volume.on_all_axes(how.new, 1)), i32(volume.on_all_axes(how.start, 0))
+    frame = Struct("ResizedFrame", sampler.padding, length=length, start=start)
+    if sampler.interpolation == "Area":
+        volume, index = gatherable(volume)
+        node = Struct("AreaMean", index, costly=True, size=i32(volume.extent), frame=frame, inner=volume.active)
+        result = volume.becomes(node)
+    else:
+        blending = (0, 0) if how.align_corners else (0.5, 0.5)
+        lead, lag = {"Floor": (0, 0), "Nearest": (0.5, 0)}.get(sampler.interpolation, blending)
+        coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
+        scale = typed(volume.on_all_axes(how.scale(), 1))
+        locator = Struct("ScaledMap", coordinate, scale=scale, lead=typed(lead), lag=typed(lag), frame=frame)
+        taps = "Floor" if sampler.interpolation == "Nearest" else sampler.interpolation
+        result = _located(volume, locator, Sampler(taps, "Border"))
+    return _as_float(result.moved(volume.on_all_axes(how.shape, 1), lambda: on_all_axes(how.matrix())))

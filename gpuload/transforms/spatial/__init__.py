@@ -1,29 +1,123 @@
 """Transforms that change the grid."""
 
-from gpuload.transforms.spatial.affine import RandAffine, RandAffined
-from gpuload.transforms.spatial.crops import CropForeground, CropForegroundd, RandSpatialCrop, RandSpatialCropd
+from gpuload.transforms.spatial.affine import (
+    Affine,
+    Affined,
+    RandAffine,
+    RandAffined,
+    RandRotate,
+    RandRotated,
+    Rotate,
+    Rotated,
+)
+from gpuload.transforms.spatial.crops import (
+    CenterSpatialCrop,
+    CenterSpatialCropd,
+    RandSpatialCrop,
+    RandSpatialCropd,
+    RandSpatialCropSamples,
+    RandSpatialCropSamplesd,
+    SpatialCrop,
+    SpatialCropd,
+)
+from gpuload.transforms.spatial.elastic import Rand2DElastic, Rand2DElasticd, Rand3DElastic, Rand3DElasticd
+from gpuload.transforms.spatial.foreground import CropForeground, CropForegroundd
 from gpuload.transforms.spatial.label_crops import RandCropByPosNegLabel, RandCropByPosNegLabeld
-from gpuload.transforms.spatial.pads import SpatialPad, SpatialPadd
-from gpuload.transforms.spatial.spacing import Spacing, Spacingd
-from gpuload.transforms.spatial.turns import Orientation, Orientationd, RandFlip, RandFlipd, RandRotate90, RandRotate90d
+from gpuload.transforms.spatial.pads import (
+    BorderPad,
+    BorderPadd,
+    DivisiblePad,
+    DivisiblePadd,
+    ResizeWithPadOrCrop,
+    ResizeWithPadOrCropd,
+    SpatialPad,
+    SpatialPadd,
+)
+from gpuload.transforms.spatial.resize import (
+    RandSimulateLowResolution,
+    RandSimulateLowResolutiond,
+    RandZoom,
+    RandZoomd,
+    Resize,
+    Resized,
+    Zoom,
+    Zoomd,
+)
+from gpuload.transforms.spatial.spacing import ResampleToMatch, ResampleToMatchd, Spacing, Spacingd
+from gpuload.transforms.spatial.turns import (
+    Flip,
+    Flipd,
+    Orientation,
+    Orientationd,
+    RandAxisFlip,
+    RandAxisFlipd,
+    RandFlip,
+    RandFlipd,
+    RandRotate90,
+    RandRotate90d,
+    Rotate90,
+    Rotate90d,
+    Transpose,
+    Transposed,
+)
 
 __all__ = [
+    "Affine",
+    "Affined",
+    "BorderPad",
+    "BorderPadd",
+    "CenterSpatialCrop",
+    "CenterSpatialCropd",
     "CropForeground",
     "CropForegroundd",
+    "DivisiblePad",
+    "DivisiblePadd",
+    "Flip",
+    "Flipd",
     "Orientation",
     "Orientationd",
+    "Rand2DElastic",
+    "Rand2DElasticd",
+    "Rand3DElastic",
+    "Rand3DElasticd",
     "RandAffine",
     "RandAffined",
+    "RandAxisFlip",
+    "RandAxisFlipd",
     "RandCropByPosNegLabel",
     "RandCropByPosNegLabeld",
     "RandFlip",
     "RandFlipd",
+    "RandRotate",
     "RandRotate90",
     "RandRotate90d",
+    "RandRotated",
+    "RandSimulateLowResolution",
+    "RandSimulateLowResolutiond",
     "RandSpatialCrop",
+    "RandSpatialCropSamples",
+    "RandSpatialCropSamplesd",
     "RandSpatialCropd",
+    "RandZoom",
+    "RandZoomd",
+    "ResampleToMatch",
+    "ResampleToMatchd",
+    "Resize",
+    "ResizeWithPadOrCrop",
+    "ResizeWithPadOrCropd",
+    "Resized",
+    "Rotate",
+    "Rotate90",
+    "Rotate90d",
+    "Rotated",
     "Spacing",
     "Spacingd",
+    "SpatialCrop",
+    "SpatialCropd",
     "SpatialPad",
     "SpatialPadd",
+    "Transpose",
+    "Transposed",
+    "Zoom",
+    "Zoomd",
 ]

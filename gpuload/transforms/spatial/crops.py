@@ -1,29 +1,133 @@
-"""Crops that need no label."""
+"""Crops that do not look at the voxels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 
-from gpuload.primitives import channels, geometry
-from gpuload.primitives.importing import imported
-from gpuload.primitives.items import Key, column
+from gpuload.primitives import geometry
+from gpuload.primitives.items import Key
 from gpuload.primitives.output import tensors_of
-from gpuload.primitives.reduce import bounding_box
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
-from gpuload.transforms.arguments import Sizes, as_tuple, per_axis, require, size_or_own, whole_numbers
-from gpuload.transforms.base import DictForm, RandomTransform
-from gpuload.transforms.own import OneAtATime, name_of
-from gpuload.transforms.spatial.pads import Padding
+from gpuload.transforms.arguments import Sizes, as_tuple, require, size_or_own, whole_numbers
+from gpuload.transforms.base import ArrayTransform, DictForm, RandomTransform
+from gpuload.transforms.spatial.pads import centre_crop, centre_start
+
+Corner = Sequence[int] | int | str | None
 
 
-def centre_start(volume: Volume, size: Array) -> Array:
-    return np.asarray(np.maximum(volume.shape // 2 - size // 2, 0))
+def _require_label_fits(trace: Trace, keys: Collection[Key]) -> None:
+    """A fixed crop may serve images of different sizes, but not a label that would then miss its image."""
+    volumes = [trace[key] for key in keys]
+    if any(volume.is_label for volume in volumes):
+        geometry.require_one_grid(volumes)
+
+
+def _numbers_in_sample(trace: Trace, key: Key) -> Array:
+    """(entries, rows)."""
+    trace.require(key)
+    held = trace.values[key]
+    values: Any = tensors_of(held) if isinstance(held, Volume) else held
+    rows = [torch.as_tensor(value).cpu().double().flatten().round().long().numpy() for value in values]
+    for row, entries in enumerate(rows):
+        if len(entries) != len(rows[0]):
+            raise trace.fault(f"it has {len(entries)} entries, and in other samples {len(rows[0])}", key, row)
+    return np.stack(rows, axis=1)
+
+
+class SpatialCrop(ArrayTransform):
+    """Cuts the box given by a centre and a size, a start and an end, or slices, as far as it lies inside the image.
+
+    Axes beyond those given are kept whole. In the dict form, a centre, size, start or end may be the key that holds it.
+    """
+
+    roi_center: Corner = None
+    roi_size: Corner = None
+    roi_start: Corner = None
+    roi_end: Corner = None
+    roi_slices: Sequence[slice] | None = None
+    lazy: bool = False
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in self.arguments.items() if name.startswith("roi") and value is not None}
+
+    def check(self) -> None:
+        given = self._given()
+        require(
+            list(given) in (["roi_center", "roi_size"], ["roi_start", "roi_end"], ["roi_slices"]),
+            f"give roi_center and roi_size, or roi_start and roi_end, or roi_slices; got {list(given)}",
+        )
+        if self.roi_slices is not None:
+            plain = all(isinstance(part, slice) and part.step in (None, 1) for part in as_tuple(self.roi_slices))
+            require(plain, f"roi_slices takes slices with a step of 1, got {self.roi_slices!r}")
+            return
+        fixed = {name: as_tuple(value) for name, value in given.items() if not isinstance(value, str)}
+        for name, entries in fixed.items():
+            whole_numbers(name, entries)
+        require(len({*map(len, fixed.values())} - {1}) <= 1, f"{' and '.join(given)} differ in length")
+
+    def _box(self, trace: Trace, volume: Volume) -> tuple[Array, Array]:
+        """The start and end on the first few axes."""
+        if self.roi_slices is not None:
+            axes = zip(as_tuple(self.roi_slices), volume.shape.tolist(), strict=False)
+            start, end = np.array([[part.indices(n)[:2] for n in lengths] for part, lengths in axes]).transpose(2, 0, 1)
+            return start, end
+        first, second = np.broadcast_arrays(
+            *(
+                _numbers_in_sample(trace, value) if isinstance(value, str) else np.array(as_tuple(value), int)[:, None]
+                for value in self._given().values()
+            )
+        )
+        if self.roi_center is None:
+            return np.maximum(first, 0), second
+        start = np.maximum(first - second // 2, 0)
+        return start, start + second
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        _require_label_fits(trace, steps)
+        for key in steps:
+            trace[key] = self._cut(trace[key], *self._box(trace, trace[key]))
+
+    @staticmethod
+    def _cut(volume: Volume, first: Array, last: Array) -> Volume:
+        start, end, axes = np.zeros_like(volume.shape), volume.shape.copy(), min(len(first), volume.ndim)
+        start[:axes], end[:axes] = first[:axes], np.minimum(last[:axes], end[:axes])
+        volume.require(
+            (start < end).all(axis=0),
+            lambda row: (
+                f"the box from {start[:, row].tolist()} to {end[:, row].tolist()} leaves nothing of its size "
+                f"{volume.shape[:, row].tolist()}"
+            ),
+        )
+        return geometry.crop(volume, start, end - start)
+
+
+class SpatialCropd(DictForm, form=SpatialCrop): ...
+
+
+class CenterSpatialCrop(ArrayTransform):
+    """Cuts a box of `roi_size` about the centre. An axis that is shorter is kept whole."""
+
+    roi_size: Sizes
+    lazy: bool = False
+
+    def check(self) -> None:
+        whole_numbers("roi_size", self.roi_size, optional=True)
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        _require_label_fits(trace, steps)
+        super().lower_keys(trace, steps)
+
+    def apply(self, volume: Volume) -> Volume:
+        return centre_crop(volume, size_or_own(volume, "roi_size", self.roi_size))
+
+
+class CenterSpatialCropd(DictForm, form=CenterSpatialCrop): ...
 
 
 class RandSpatialCrop(RandomTransform):
@@ -60,7 +164,7 @@ class RandSpatialCrop(RandomTransform):
         start = (
             draws.integers("start", 0, volume.shape - size, volume.ndim)
             if self.random_center
-            else centre_start(volume, size)
+            else centre_start(volume.shape, size)
         )
         return geometry.crop(volume, start, size)
 
@@ -68,102 +172,32 @@ class RandSpatialCrop(RandomTransform):
 class RandSpatialCropd(DictForm, form=RandSpatialCrop): ...
 
 
-def is_positive(image: Any) -> Any:
-    return image > 0
+class RandSpatialCropSamples(RandomTransform):
+    """Cuts `num_samples` boxes, each as RandSpatialCrop does. Always gives a list of crops."""
 
-
-class CropForeground(Padding):
-    """Cuts to the box around what `select_fn` picks, plus `margin`, grown to a multiple of `k_divisible`.
-
-    A margin beyond the image is padded, unless `allow_smaller`. A `select_fn` of your own gets a tensor.
-    """
-
-    select_fn: Callable[[Any], Any] = is_positive
-    channel_indices: Sequence[int] | int | None = None
-    margin: Sequence[int] | int = 0
-    allow_smaller: bool = False
-    return_coords: bool = False
-    k_divisible: Sequence[int] | int = 1
-    mode: str = "constant"
+    roi_size: Sizes
+    num_samples: int
+    max_roi_size: Sizes | None = None
+    random_center: bool = True
+    random_size: bool = False
     lazy: bool = False
 
+    def _one(self) -> RandSpatialCrop:
+        return RandSpatialCrop(self.roi_size, self.max_roi_size, self.random_center, self.random_size)
+
     def check(self) -> None:
-        super().check()
-        require(callable(self.select_fn), f"select_fn must be callable, got {self.select_fn!r}")
-        whole_numbers("channel_indices", self.channel_indices, optional=True)
-        whole_numbers("margin", self.margin, least=0)
-        whole_numbers("k_divisible", self.k_divisible)
+        whole_numbers("num_samples", [self.num_samples], least=1)
+        self._one()
 
     @property
     def takes_mask(self) -> bool:
         return False
 
-    @property
-    def fallback(self) -> str | None:
-        return None if self.select_fn is is_positive else f"its select_fn, {name_of(self.select_fn)}, is your own"
-
-    def _selected(self, source: Volume) -> Volume:
-        if self.channel_indices is not None:
-            count, listed = source.channels, as_tuple(self.channel_indices)
-            fits = all(-count <= channel < count for channel in listed)
-            source.require(fits, lambda _: f"it has {count} channels, but channel_indices={listed}")
-            source = channels.concatenate([channels.select(source, channel % count, 1) for channel in listed])
-        if self.select_fn is is_positive:
-            return source
-        with OneAtATime.lock:
-            masks = column(self.select_fn(tensor) != 0 for tensor in tensors_of(source))
-        return imported(source.scope, source.key, masks, [None] * len(masks), ["the result of select_fn"] * len(masks))
-
-    def _box(self, source: Volume) -> tuple[Array, Array]:
-        start, end = bounding_box(self._selected(source))
-        source.require(
-            (end > 0).all(axis=0), lambda _: "CropForeground finds no foreground in it, so nothing would be left"
-        )
-        margin = per_axis(source, "margin", self.margin).astype(int)
-        start, end = start - margin, end + margin
-        if self.allow_smaller:
-            start, end = np.maximum(start, 0), np.minimum(end, source.shape)
-        growth = (start - end) % np.maximum(per_axis(source, "k_divisible", self.k_divisible).astype(int), 1)
-        return start - growth // 2, end - start + growth
-
-    def source_of(self, steps: Mapping[Key, Self]) -> Key:
-        return next(iter(steps))
-
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
-        key = self.source_of(steps)
-        trace[key] = source = trace[key].cheap()
-        geometry.require_one_grid([source, *(trace[other] for other in steps if other != key)])
-        start, size = self._box(source)
-        for key, step in steps.items():
-            trace[key] = geometry.window(trace[key], start, size, *step.padding)
-        self.add_corners(trace, column(start.T), column((start + size).T))
-
-    def add_corners(self, trace: Trace, start: Array, end: Array) -> None:
-        if self.return_coords:
-            trace.form, trace.values = tuple, dict(enumerate([*trace.values.values(), start, end]))
+        geometry.require_one_grid([trace[key] for key in steps])
+        trace.repeat(int(self.num_samples))
+        for key in steps:
+            trace[key] = self._one().apply(trace[key])
 
 
-class _CropForegroundKey(CropForeground):
-    _: KW_ONLY
-    source_key: Key
-    start_coord_key: Key = "foreground_start_coord"
-    end_coord_key: Key = "foreground_end_coord"
-
-    def source_of(self, steps: Mapping[Key, Self]) -> Key:
-        return self.source_key
-
-    def other_written_keys(self, key: Key) -> Sequence[Key]:
-        return self.start_coord_key, self.end_coord_key
-
-    def add_corners(self, trace: Trace, start: Array, end: Array) -> None:
-        for key, corner in ((self.start_coord_key, start), (self.end_coord_key, end)):
-            if key is not None:
-                trace[key] = corner
-
-
-class CropForegroundd(
-    DictForm,
-    form=_CropForegroundKey,
-    per_key="mode",
-    order="source_key select_fn channel_indices margin allow_smaller k_divisible mode start_coord_key end_coord_key",
-): ...
+class RandSpatialCropSamplesd(DictForm, form=RandSpatialCropSamples): ...

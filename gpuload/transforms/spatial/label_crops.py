@@ -68,6 +68,12 @@ class _BuildIndex(Step):
     def name(self) -> str:
         return "label index"
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that decide the index, for the disk cache's key."""
+        drawn_only = ("spatial_size", "num_samples", "pos", "neg", "allow_smaller", "lazy")
+        return {name: value for name, value in self.crop.arguments.items() if name not in drawn_only}
+
     def lower(self, trace: Trace) -> None:
         grid = self.crop.grid(trace)
         classes, count = self.crop.classes(trace, grid)

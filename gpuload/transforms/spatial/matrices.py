@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from gpuload.primitives.structs import Array
+from gpuload.transforms.arguments import require
 
-_PLANES = {2: ((0, 1),), 3: ((1, 2), (2, 0), (0, 1))}
+_PLANES = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}
+
+
+def check_rotate_order(order: str, angles: int) -> None:
+    require(
+        isinstance(order, str) and re.fullmatch("[XYZ]{1,3}|[xyz]{1,3}", order) and len(order) >= min(angles, 3),
+        "rotate_order takes a letter for each angle: XYZ for axes that turn along or xyz for fixed ones, "
+        f"got {order!r}",
+    )
 
 
 def affine_matrix(
@@ -18,11 +28,13 @@ def affine_matrix(
     shear: Sequence[Array] = (),
     translate: Sequence[Array] = (),
     scale: Sequence[Array] = (),
+    order: str = "XYZ",
 ) -> Array:
-    """Rotate (x, y, z) * shear * translate * scale. Each factor changes only a few columns of the product so far."""
+    """Rotate * shear * translate * scale. Each factor changes only a few columns of the product so far."""
     matrix = np.zeros((ndim, ndim + 1, rows))
     matrix[range(ndim), range(ndim)] = 1
-    for (a, b), angle in zip(_PLANES.get(ndim, ()), rotate, strict=False):
+    turns = list(zip([_PLANES[axis] for axis in order.lower()] if ndim == 3 else [(0, 1)], rotate, strict=False))
+    for (a, b), angle in turns if order.isupper() else reversed(turns):
         cos, sin = np.cos(angle), np.sin(angle)
         matrix[:, a], matrix[:, b] = matrix[:, a] * cos + matrix[:, b] * sin, matrix[:, b] * cos - matrix[:, a] * sin
     entries = [(a, b) for a in range(ndim) for b in range(ndim) if a != b]

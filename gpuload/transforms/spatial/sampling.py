@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, Self
 
+import torch
+
+from gpuload.core.sizes import format_size
+from gpuload.io.limits import size_limit
+from gpuload.primitives import pointwise
+from gpuload.primitives.items import Key
 from gpuload.primitives.resample import Sampler
+from gpuload.primitives.structs import Array
+from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import option
+from gpuload.transforms.base import ArrayTransform
 
 INTERPOLATIONS = {
     "nearest": "Nearest",
@@ -43,3 +54,51 @@ def sampler(
         option("padding_mode", padding_mode, PADDINGS)
     ]
     return Sampler(INTERPOLATIONS[mode_for(volume, mode, "bilinear")], padding, precise)
+
+
+def prepare_to_resample(trace: Trace, keys: Collection[Key]) -> None:
+    """Gives the keys the type that they end with, drawn or not, and lets all of them merge lazy warps or none.
+
+    A merged warp sees past the edge that the earlier one left, so a label that merged alone would not fit its image.
+    """
+    merges = all(trace[key].unwarped for key in keys)
+    for key in keys:
+        trace[key] = pointwise.cast(trace[key] if merges else replace(trace[key], unwarped=None), torch.float32)
+
+
+class Resampling(ArrayTransform):
+    """For transforms that interpolate. They give float32, and a `dtype` argument is the precision of the positions."""
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        prepare_to_resample(trace, steps)
+        super().lower_keys(trace, steps)
+
+    def is_precise(self, volume: Volume) -> bool:
+        return self.output_dtype(volume) == torch.float64
+
+    def sampler(self, volume: Volume) -> Sampler:
+        """From its `mode`, `padding_mode` and `align_corners`."""
+        given = self.arguments
+        corners = bool(given.get("align_corners"))
+        return sampler(volume, given["mode"], given["padding_mode"], corners, self.is_precise(volume))
+
+
+def require_plane_or_volume(volume: Volume) -> None:
+    volume.require(
+        volume.ndim > 1,
+        lambda _: "a warp needs a channel axis and 2 or 3 spatial axes. Is EnsureChannelFirst missing?",
+    )
+
+
+def require_size_fits(volume: Volume, shape: Array, hint: str) -> None:
+    """Refuses a result that is empty, or larger than a file may be."""
+    if shape.min() > 0 and 4 * volume.channels * int(shape.max()) ** len(shape) <= size_limit():
+        return
+    sizes = 4.0 * volume.channels * shape.prod(axis=0, dtype=float)
+    volume.require(
+        (sizes <= size_limit()) & (shape > 0).all(axis=0),
+        lambda row: (
+            f"resampling would give it the shape {tuple(shape[:, row].tolist())} ({format_size(sizes[row])}), which "
+            f"must be neither empty nor above {format_size(size_limit())}. {hint}"
+        ),
+    )

@@ -5,22 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 
-from gpuload.core.sizes import format_size
-from gpuload.io.limits import size_limit
-from gpuload.primitives import pointwise
 from gpuload.primitives.items import Key
 from gpuload.primitives.resample import warp
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, require, unsupported
-from gpuload.transforms.base import ArrayTransform, DictForm, DType
-from gpuload.transforms.spatial.sampling import check_modes, sampler
+from gpuload.transforms.base import DictForm, DType
+from gpuload.transforms.spatial.sampling import Resampling, check_modes, prepare_to_resample, require_size_fits
 
 Lengths = Sequence[float] | float
 
@@ -36,32 +32,22 @@ def own_affines(volume: Volume) -> Array:
     return affines
 
 
-def resampled_to(volume: Volume, targets: Array, shape: Array, how: Spacing) -> Volume:
+def resampled_to(volume: Volume, targets: Array, shape: Array, how: Resampling) -> Volume:
     """Onto the grids of `targets`, which are as `own_affines`. `how` gives the modes."""
-    sizes = 4.0 * volume.channels * shape.prod(axis=0, dtype=float)
-    volume.require(
-        (sizes <= size_limit()) & (shape > 0).all(axis=0),
-        lambda row: (
-            f"resampling would give it the shape {tuple(shape[:, row].tolist())} ({format_size(sizes[row])}), and the "
-            f"limit is {format_size(size_limit())}. Are its spacing and the new one both in millimetres?"
-        ),
-    )
+    require_size_fits(volume, shape, "Are its spacing and the new one both in millimetres?")
     affines = own_affines(volume)
     maps = np.linalg.solve(affines, targets)
     close = [
         np.abs(a - b).max(axis=(1, 2)) <= _TOLERANCE for a, b in ((affines, targets), (maps, np.eye(volume.ndim + 1)))
     ]
     changes = ~((close[0] | close[1]) & (shape == volume.shape).all(axis=0))
-    volume = pointwise.cast(volume.changed(unwarped=volume.unwarped), torch.float32)
-    if not changes.any():
-        return volume
-    precise = how.output_dtype(volume) == torch.float64
     with volume.scope.only(None if changes.all() else changes):
-        chosen = sampler(volume, how.mode, how.padding_mode, how.align_corners, precise)
-        return warp(volume, maps[:, :-1].transpose(1, 2, 0), shape, chosen)
+        if volume.scope.program.immediate and not changes.any():
+            return volume.changed(unwarped=volume.unwarped).noted()
+        return warp(volume, maps[:, :-1].transpose(1, 2, 0), shape, how.sampler(volume))
 
 
-class Spacing(ArrayTransform):
+class Spacing(Resampling):
     """Resamples to voxels of `pixdim` millimetres. `dtype` is the precision of the positions; the result is float32."""
 
     pixdim: Lengths
@@ -131,6 +117,7 @@ class Spacing(ArrayTransform):
         return True
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        prepare_to_resample(trace, steps)
         first = None
         for key, step in steps.items():
             volume = trace[key]
@@ -139,9 +126,8 @@ class Spacing(ArrayTransform):
             targets, shape = step._grid(volume)
             spacing = np.linalg.norm(volume.history.affines[:, :3, : volume.ndim], axis=1).T
             first = first or (volume.shape, spacing, shape)
-            if (
-                self.shares_shape and len(first[0]) == volume.ndim
-            ):  # so that rounding cannot part an image from its label
+            # So that rounding cannot part an image from its label.
+            if self.shares_shape and len(first[0]) == volume.ndim:
                 alike = ((volume.shape == first[0]) & (np.abs(spacing - first[1]) <= _TOLERANCE)).all(axis=0)
                 shape = np.where(alike, first[2], shape)
             trace[key] = resampled_to(volume, targets, shape, step)
@@ -162,4 +148,59 @@ class Spacingd(
     per_key="mode padding_mode align_corners dtype scale_extent",
     order="pixdim diagonal mode padding_mode align_corners dtype scale_extent recompute_affine min_pixdim max_pixdim "
     "ensure_same_shape",
+): ...
+
+
+class _Matching(Resampling):
+    mode: str | None = None
+    padding_mode: str = "border"
+    align_corners: bool = False
+    dtype: DType = np.float64
+    lazy: bool = False
+
+    def check(self) -> None:
+        check_modes(self.mode, self.padding_mode)
+
+    def target(self, trace: Trace) -> Volume:
+        raise NotImplementedError
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        target = self.target(trace)
+        prepare_to_resample(trace, steps)
+        for key, step in steps.items():
+            trace[key].require(
+                trace[key].ndim == target.ndim,
+                lambda _: f"its spatial axes are not as many as the {target.ndim} of the image that it should match",
+            )
+            trace[key] = resampled_to(trace[key], own_affines(target), target.shape, step)
+
+
+class ResampleToMatch(_Matching):
+    """Resamples onto the grid of another image, `img_dst`, by their affines."""
+
+    _: KW_ONLY
+    img_dst: Any = None
+
+    call_order = ("img_dst", "mode", "padding_mode", "align_corners", "dtype")
+
+    def target(self, trace: Trace) -> Volume:
+        require(self.img_dst is not None, "ResampleToMatch needs the image to match, img_dst")
+        return trace.constant(self.img_dst)
+
+
+class _MatchingKey(_Matching):
+    """Resamples onto the grid of the image at `key_dst`, by their affines."""
+
+    _: KW_ONLY
+    key_dst: Key
+
+    def target(self, trace: Trace) -> Volume:
+        return trace[self.key_dst]
+
+
+class ResampleToMatchd(
+    DictForm,
+    form=_MatchingKey,
+    per_key="mode padding_mode align_corners dtype",
+    order="key_dst mode padding_mode align_corners dtype",
 ): ...

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from gpuload.primitives import geometry
+from gpuload.primitives import channels, geometry
 from gpuload.primitives.structs import Array
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, require, spatial_axes, whole_numbers
@@ -38,6 +39,26 @@ def check_plane(axes: Sequence[int]) -> None:
     require(len(as_tuple(axes)) == len(set(as_tuple(axes))) == 2, f"spatial_axes must be two different axes: {axes!r}")
 
 
+def check_axes(axes: Sequence[int] | int | None) -> None:
+    whole_numbers("spatial_axis", 0 if axes is None else axes)
+
+
+class Flip(ArrayTransform):
+    """Reverses the axes in `spatial_axis`. None is every axis."""
+
+    spatial_axis: Sequence[int] | int | None = None
+    lazy: bool = False
+
+    def check(self) -> None:
+        check_axes(self.spatial_axis)
+
+    def apply(self, volume: Volume) -> Volume:
+        return flipped(volume, self.spatial_axis)
+
+
+class Flipd(DictForm, form=Flip): ...
+
+
 class RandFlip(RandomTransform):
     """Flips all of `spatial_axis` on one coin. None is every axis."""
 
@@ -46,13 +67,45 @@ class RandFlip(RandomTransform):
     lazy: bool = False
 
     def check(self) -> None:
-        whole_numbers("spatial_axis", 0 if self.spatial_axis is None else self.spatial_axis)
+        check_axes(self.spatial_axis)
 
     def apply(self, volume: Volume) -> Volume:
         return flipped(volume, self.spatial_axis)
 
 
 class RandFlipd(DictForm, form=RandFlip): ...
+
+
+class RandAxisFlip(RandomTransform):
+    """Flips one axis, each as likely as the others."""
+
+    prob: float = 0.1
+    lazy: bool = False
+
+    def apply(self, volume: Volume) -> Volume:
+        [axis] = volume.scope.draws.integers("axis", 0, volume.ndim - 1)
+        return geometry.flip(volume, np.arange(volume.ndim)[:, None] == axis).noted(axis=axis)
+
+
+class RandAxisFlipd(DictForm, form=RandAxisFlip): ...
+
+
+class Rotate90(ArrayTransform):
+    """Turns by `k` quarters in the plane of `spatial_axes`."""
+
+    k: int = 1
+    spatial_axes: Sequence[int] = (0, 1)
+    lazy: bool = False
+
+    def check(self) -> None:
+        whole_numbers("k", [self.k])
+        check_plane(self.spatial_axes)
+
+    def apply(self, volume: Volume) -> Volume:
+        return turned(volume, np.array([int(self.k) % 4]), self.spatial_axes)
+
+
+class Rotate90d(DictForm, form=Rotate90): ...
 
 
 class RandRotate90(RandomTransform):
@@ -72,6 +125,47 @@ class RandRotate90(RandomTransform):
 
 
 class RandRotate90d(DictForm, form=RandRotate90): ...
+
+
+class Transpose(ArrayTransform):
+    """Puts the axes, the channels' among them, in the order of `indices`. None reverses them.
+
+    As in MONAI, the affine stays as it is.
+    """
+
+    indices: Sequence[int] | None
+
+    def check(self) -> None:
+        if self.indices is not None:
+            whole_numbers("indices", self.indices)
+            count = len(as_tuple(self.indices))
+            named = {index % count for index in as_tuple(self.indices) if -count <= index < count}
+            require(len(named) == count > 0, f"indices must name each axis once, got {self.indices!r}")
+
+    @property
+    def needs_channel_axis(self) -> bool:
+        return False
+
+    @property
+    def takes_mask(self) -> bool:
+        return self.indices is not None and as_tuple(self.indices)[0] == 0
+
+    def apply(self, volume: Volume) -> Volume:
+        count = len(volume.full_shape())
+        listed = range(count)[::-1] if self.indices is None else as_tuple(self.indices)
+        volume.require(len(listed) == count, lambda _: f"it has {count} axes, but indices={self.indices!r}")
+        order = tuple(int(index) % count for index in listed)
+        if volume.traits.layout == "none":
+            spatial = np.array(order)
+        elif order[0] == 0:
+            volume, spatial = channels.channel_first(volume), np.array(order[1:]) - 1
+        else:
+            return channels.rearranged(volume, order).noted(indices=order)
+        permuted = geometry.permute(volume, spatial[:, None])
+        return replace(permuted, history=volume.moved(permuted.extent, None, indices=order).history)
+
+
+class Transposed(DictForm, form=Transpose): ...
 
 
 @lru_cache(maxsize=256)
