@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -21,13 +22,14 @@ ADDRESS, FORMAT, EXTENT, CELL = 0, 1, slice(2, 5), 5
 
 
 class Tier(IntEnum):
-    """FRESH samples were just computed, and lie on the device without being cached."""
+    """Samples that were just computed (FRESH), or READ whole from disk, lie on the device without being cached."""
 
     VRAM = 0
     HOST = 1
     DISK = 2
     FRESH = 3
-    NOWHERE = 4
+    READ = 4
+    NOWHERE = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,11 @@ class Entries:
             np.empty((samples, keys), object),
             np.empty((samples, keys), object),
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Entries]) -> Entries:
+        """Of parts that have one structure."""
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.tiers)

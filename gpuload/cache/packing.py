@@ -36,7 +36,6 @@ class Settle(Step):
     guarded: frozenset[Key] | None
     may_mend: bool
     takes_arrays: bool
-    has_tail: bool
     halves: bool
 
     @property
@@ -48,11 +47,7 @@ class Settle(Step):
         scope.setting = replace(scope.setting, guards_values=False)
         for key, value in list(trace.values.items()):
             if isinstance(value, Volume) or (self.takes_arrays and all(map(is_image, value))):
-                volume = trace.raw(key)
-                # The tail takes axis 0 for channels, and could no longer re-read a volume that way once it is on disk.
-                if self.has_tail and volume.traits.layout != "first" and volume.ndim > 1:
-                    volume = trace[key]
-                trace[key], trace[_formats_key(key)] = self._settled(volume)
+                trace[key], trace[_formats_key(key)] = self._settled(trace.raw(key))
 
     def _settled(self, volume: Volume) -> tuple[Volume, Array]:
         transposed = volume.fastest is not None and (volume.fastest != 2).any()
@@ -92,8 +87,8 @@ def pack(trace: Trace) -> Entries:
     chosen: dict[Key, Array] = {}
     for key, value in list(trace.values.items()):
         if isinstance(value, Volume):
-            default = np.full(scope.count, DTYPES.index(value.dtype))
-            chosen[key] = trace.values.pop(_formats_key(key), default)  # type: ignore[assignment]
+            present = value.node.formats if isinstance(value.node, Source) else DTYPES.index(value.dtype)
+            chosen[key] = trace.values.pop(_formats_key(key), np.broadcast_to(present, scope.count))  # type: ignore[assignment]
     volumes = {key: value for key, value in trace.values.items() if isinstance(value, Volume)}
     sizes = np.zeros((scope.count, len(volumes) + 1), np.int64)
     for index, (key, volume) in enumerate(volumes.items()):
@@ -109,9 +104,9 @@ def pack(trace: Trace) -> Entries:
             continue
         volume, offset = volumes[key], offsets[:, list(volumes).index(key)]
         out = Pointer(Buffer([len(memory)], torch.uint8, memory), offset, i64(1))
-        present = np.unique(chosen[key])
-        for stored_as in present:
-            with scope.only(None if len(present) == 1 else chosen[key] == stored_as):
+        formats = np.unique(chosen[key])
+        for stored_as in formats:
+            with scope.only(None if len(formats) == 1 else chosen[key] == stored_as):
                 scope.launch(*volume.sink(out, row_major(volume.extent), DTYPES[stored_as]), volume.voxels)
         cells = entries.cells[:, index]
         cells[:, ADDRESS], cells[:, FORMAT], cells[:, EXTENT] = memory.data_ptr() + offset, chosen[key], volume.extent.T

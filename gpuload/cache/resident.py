@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -84,7 +85,8 @@ class Resident:
     def offer(self, entries: Entries) -> bool:
         """Keeps as many samples of a slab as fit. False if there was no room for some."""
         slab = entries.slabs[0]
-        wanted = (slab.samples < self.capacity) & ~self.holds(slab.samples)
+        wanted = slab.samples < self.capacity
+        wanted[wanted] = ~self.holds(slab.samples[wanted])
         edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2).tolist()
         left = [self._keep(entries, first, end, (Tier.VRAM, Tier.HOST)) < end for first, end in edges]
         return not any(left)
@@ -114,7 +116,7 @@ class Resident:
             moved.cells[:, :, ADDRESS] += copy.memory.data_ptr() - slab.memory.data_ptr() - int(slab.bounds[first])
             moved.tiers[:], moved.slabs[:] = tier, copy
             with Ledger.lock:
-                if entries.tiers[0] == Tier.FRESH and self.holds(copy.samples).any():  # another thread was quicker
+                if entries.tiers[0] > Tier.HOST and self.holds(copy.samples).any():  # another thread was quicker
                     self.held[tier] -= charge
                 else:
                     self.directory.put(copy.samples, moved)
@@ -133,14 +135,17 @@ class Resident:
                 self.device.wait()
         return Slab(memory, slab.samples[first:end], slab.bounds[first : end + 1] - start)
 
-    def _move(self, slab: Slab, source: Tier, tiers: tuple[Tier, ...]) -> None:
-        """What fits in none of `tiers` is dropped."""
+    def _take_out(self, slab: Slab, source: Tier) -> Entries:
         with Ledger.lock:
             entries = self.directory.take(slab.samples)
             self._slabs[source].remove(slab)
             self.held[source] -= self._charge(source, len(slab.memory))
             self.directory.put(slab.samples, Entries.blank(len(entries), entries.cells.shape[1]))
-        self._keep(entries, 0, len(entries), tiers)
+        return entries
+
+    def _move(self, slab: Slab, source: Tier, tiers: tuple[Tier, ...]) -> None:
+        """What fits in none of `tiers` is dropped."""
+        self._keep(self._take_out(slab, source), 0, len(slab.samples), tiers)
 
     def rebalance(self) -> None:
         """Moves samples down until each tier is within its budget, and up where VRAM has room."""
@@ -176,10 +181,11 @@ class Resident:
         with Ledger.lock:
             return [self.directory.take(slab.samples) for tier in self._slabs for slab in tier]
 
-    def clear(self) -> None:
+    def drain(self) -> Iterator[Entries]:
+        """Gives up one slab after another."""
         with self._moving:
+            self._expire_plans()
             for tier in (Tier.VRAM, Tier.HOST):
                 while self._slabs[tier]:
-                    self._move(self._slabs[tier][-1], tier, ())
-            self._expire_plans()
+                    yield self._take_out(self._slabs[tier][-1], tier)
             self.device.settle()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -14,13 +16,15 @@ from torch.utils.data import Subset
 
 from gpuload.adapters import adopt
 from gpuload.backend import DeviceLike, check_device
+from gpuload.cache.disk.store import FileStore
+from gpuload.cache.entries import Entries
 from gpuload.core.draws import derive
 from gpuload.core.dtypes import as_dtype
 from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, Size
 from gpuload.engine.control import Cache
 from gpuload.engine.delivery import Delivery, Metadata
-from gpuload.engine.feed import gather
+from gpuload.engine.feed import with_entries
 from gpuload.engine.options import Options
 from gpuload.engine.schedule import Span
 from gpuload.engine.tail import Tail
@@ -31,6 +35,17 @@ from gpuload.transforms.base import Transform, torch_seed
 from gpuload.transforms.compose import Callables, Compose
 
 OnError = Literal["raise", "skip"]
+Folder = str | os.PathLike[str]
+
+
+def _split(transform: Callables) -> Split:
+    recipe = adopt(transform)
+    return Split.of(recipe if type(recipe) is Compose else Compose(recipe, lazy=None))
+
+
+def _snapshot(data: Sequence[Any]) -> Sequence[Any]:
+    """So that a list which the user goes on changing cannot part the cache from its samples."""
+    return [dict(item) if type(item) is dict else item for item in data] if isinstance(data, list) else data
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -53,14 +68,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         check_device(device)
         options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
         self._data, self._transform = data, transform
-        self.cache = self._cache_for(options)
-
-    def _cache_for(self, options: Options) -> Cache:
-        given = adopt(self._transform)
         options.capacity = self._capacity()
-        # A copy, so that a list which the user goes on changing cannot part the cache from its samples.
-        data = list(self._data) if isinstance(self._data, list) else self._data
-        return Cache(data, Split.of(given if type(given) is Compose else Compose(given, lazy=None)), options)
+        self.cache = Cache(_snapshot(data), _split(transform), options)
 
     def _capacity(self) -> int:
         return 0
@@ -76,7 +85,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def set_data(self, data: Sequence[Any]) -> None:
         """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
         self._data = data
-        self.cache = self._cache_for(self.cache.options)
+        self.cache.options.capacity = self._capacity()
+        self.cache.replace(_snapshot(data))
 
     @property
     def transform(self) -> Any:
@@ -85,7 +95,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @transform.setter
     def transform(self, transform: Callables) -> None:
         self._transform = transform
-        self.cache = self._cache_for(self.cache.options)
+        self.cache.replace(self.cache.data, _split(transform))
 
     @property
     def plan(self) -> Plan:
@@ -112,15 +122,23 @@ class Dataset(torch.utils.data.Dataset[Any]):
         engine, samples = self.cache.engine, np.array([operator.index(index) % len(self)])
         engine.check_files(samples)
         keys = derive(self.next_seed() if engine.split.tail else 0, samples)
-        span, entries = gather(engine, Span(0, np.arange(2), samples, keys), np.arange(len(self)), [])
-        engine.hits[entries.tiers[0]] += 1
-        return Tail(engine.split, engine.setting, Delivery(metadata=Metadata())).item(span, entries)
+        tail = Tail(engine.split, engine.setting, Delivery(metadata=Metadata()))
+
+        def finished(span: Span, entries: Entries) -> Any:
+            item = tail.item(span, entries)
+            engine.hits[entries.tiers[0]] += 1
+            return item
+
+        item = with_entries(engine, Span(0, np.arange(2), samples, keys), np.arange(len(self)), [], finished)
+        engine.flush()
+        return item
 
 
 class CacheDataset(Dataset):
     """Keeps the head's results in VRAM up to `vram_budget`, then in pinned host memory up to `host_budget`.
 
-    Only the first min(cache_num, len * cache_rate) samples are kept; the rest are built again as they are needed.
+    Only the first min(cache_num, len * cache_rate) samples are kept in memory. With a `cache_dir`, all are kept on disk
+    too, for this run and the next; without one, the rest are built again as they are needed.
     `num_workers` threads fill the cache when a loader first needs it, or sample by sample with `runtime_cache`.
     Batches are always contiguous copies, which satisfies any `copy_cache` and `as_contiguous`.
     """
@@ -141,6 +159,8 @@ class CacheDataset(Dataset):
         *,
         vram_budget: Size | None = None,
         host_budget: Size | None = None,
+        cache_dir: Folder | None = None,
+        disk_budget: Size | None = None,
         cache_dtype: Any = None,
         device: DeviceLike = None,
         on_error: OnError = "raise",
@@ -162,6 +182,10 @@ class CacheDataset(Dataset):
         options.vram = None if vram_budget is None else Budget.parse(vram_budget, "vram_budget")
         options.host = None if host_budget is None else Budget.parse(host_budget, "host_budget")
         options.fills_first, options.progress, options.halves = not runtime_cache, progress, cache_dtype is not None
+        require(cache_dir is not None or disk_budget is None, "disk_budget needs a cache_dir")
+        self.cache_dir = None if cache_dir is None else Path(cache_dir).expanduser().resolve()
+        options.store = None if self.cache_dir is None else partial(FileStore, self.cache_dir)
+        options.disk = None if disk_budget is None else Budget.parse(disk_budget, "disk_budget")
         options.workers = None if num_workers is None else max(1, num_workers)
 
     def _capacity(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,7 +31,8 @@ class CacheStats:
     """Bytes, samples and hits for each tier. `misses` counts samples that a batch had to have built.
 
     `decoded` is how many samples were built from their source files so far. `working_bytes` is the most memory that
-    was set aside for building at one time, apart from the budgets.
+    was set aside for building at one time, apart from the budgets. The disk's figures cover the samples of this list
+    that have been looked up so far.
     """
 
     samples: int = 0
@@ -96,7 +99,7 @@ class Cache:
 
     def fill(self) -> None:
         """Builds samples now, until all are cached or the budgets are full."""
-        self.engine.fill(np.arange(len(self.data)), again=True)
+        self.engine.fill(np.arange(len(self.data)), thorough=True)
 
     def set_budget(self, vram: Size | None = _UNCHANGED, host: Size | None = _UNCHANGED) -> None:
         """Moves samples between tiers at once; the batches stay the same. None is the default budget."""
@@ -114,8 +117,19 @@ class Cache:
     def clear(self) -> None:
         """Frees the memory. The next use starts afresh."""
         if self._engine is not None:
-            self._engine.resident.clear()
+            self._engine.flush()
+            deque(self._engine.resident.drain(), maxlen=0)
             self._engine = None
+
+    def replace(self, data: Sequence[Any], split: Split | None = None) -> None:
+        """Under the same recipe, samples that are in both lists stay cached."""
+        if split is not None:
+            self.clear()
+        self.data, self.split, old = data, split or self.split, self._engine
+        if old is not None:
+            old.flush()
+            self._engine = Engine(data, self.split, dataclasses.replace(self.options, device=old.device))
+            self._engine.take_over(old)
 
     def stats(self) -> CacheStats:
         engine = self._engine
@@ -124,6 +138,8 @@ class Cache:
         resident = engine.resident
         items = np.bincount(resident.directory.tiers, minlength=len(Tier)).tolist()
         vram, host = resident.allowances
+        engine.flush()
+        on_disk = np.zeros((2, 0)) if engine.shelf is None else engine.shelf.disk.sizes
         return CacheStats(
             samples=len(self.data),
             vram_bytes=resident.held[Tier.VRAM],
@@ -132,7 +148,9 @@ class Cache:
             host_items=items[Tier.HOST],
             vram_hits=engine.hits[Tier.VRAM],
             host_hits=engine.hits[Tier.HOST],
-            disk_hits=engine.hits[Tier.DISK],
+            disk_hits=engine.hits[Tier.DISK] + engine.hits[Tier.READ],
+            disk_bytes=int(on_disk.sum()),
+            disk_items=int(np.count_nonzero(on_disk[0])),
             misses=engine.hits[Tier.FRESH],
             decoded=engine.decoded,
             vram_budget=vram.limit,
@@ -142,15 +160,16 @@ class Cache:
 
     def _summary(self, on_gpu: bool) -> str:
         options = self.options
+        disk = "" if options.store is None else f"disk ({options.store().folder})"
         if not options.capacity:
-            return "none, so the head runs again for every batch, ahead of the loop"
+            return disk or "none, so the head runs again for every batch, ahead of the loop"
         defaults = ("half of what the model leaves" if on_gpu else "0 B", "half of the free RAM")
         vram, host = (
             default if budget is None else f"{budget.amount:.0%}" if budget.is_share else format_size(budget.amount)
             for budget, default in zip((options.vram, options.host), defaults, strict=True)
         )
         share = "" if options.capacity >= len(self.data) else f"the first {options.capacity} samples, in "
-        return f"{share}vram ({vram}), then host ({host}), then recomputed"
+        return f"{share}vram ({vram}), then host ({host}), then {disk or 'recomputed'}"
 
     def rehearse(self, meta: bool) -> Rehearsal:
         """Takes one sample through the recipe. Leaves no trace in the cache, and does not yet choose its device."""
@@ -165,6 +184,7 @@ class Cache:
                     missing = missing_files(self.data, np.arange(len(self.data)), self.split)
                     raise missing_files_error([path for paths in missing.values() for path in paths])
                 [entries] = head.run(*head.decode([sample]), notes=head_notes)
+                head.check(entries, np.array([sample]))
             except DataError:
                 if not self.options.skips_errors:
                     raise

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gpuload.cache.budgets import WARM_UP_BATCHES
+from gpuload.cache.disk.blob import Damaged
 from gpuload.cache.entries import Entries, Tier
 from gpuload.core.draws import derive
 from gpuload.core.errors import DataError
 from gpuload.core.stages import stage
-from gpuload.engine.engine import Engine, Found
+from gpuload.engine.engine import Engine
 from gpuload.engine.schedule import Schedule, Span
+from gpuload.engine.shelf import Fetched, Found
 from gpuload.engine.tail import Block, Tail
 from gpuload.primitives.structs import Array
+
+T = TypeVar("T")
 
 # A block starts small, so that the first batch is quick, and grows until planning costs next to nothing a batch.
 _FIRST_BLOCK_ROWS, _MOST_BLOCK_ROWS, _MOST_BLOCK_BATCHES = 64, 1 << 14, 512
@@ -40,7 +46,7 @@ def replace_skipped(engine: Engine, span: Span, pool: Array) -> Span:
     return span._replace(samples=samples)
 
 
-def gather(engine: Engine, span: Span, pool: Array, found: Found) -> tuple[Span, Entries]:
+def _gather(engine: Engine, span: Span, pool: Array, found: Found) -> tuple[Span, Entries]:
     """The entries of a span, out of `found` or the cache. What is in neither is built here and now."""
     while True:
         span = replace_skipped(engine, span, pool) if engine.skipped else span
@@ -53,14 +59,37 @@ def gather(engine: Engine, span: Span, pool: Array, found: Found) -> tuple[Span,
         missing = np.unique(span.samples[entries.tiers == Tier.NOWHERE])
         if not len(missing):
             return span, entries
-        found = found + engine.fetch(missing)[0]
+        found = found + engine.fetch(missing).found
 
 
-def _prepare(engine: Engine, tail: Tail, span: Span, pool: Array, jobs: list[Future[tuple[Found, bool]]]) -> Block:
+def with_entries(engine: Engine, span: Span, pool: Array, found: Found, use: Callable[[Span, Entries], T]) -> T:
+    """Tries again, with the sample rebuilt, if `use` finds a damaged entry on disk."""
+    while True:
+        try:
+            return use(*_gather(engine, span, pool, found))
+        except Damaged as fault:
+            assert engine.shelf is not None
+            engine.shelf.disk.discard(fault)
+            found = [(samples, entries) for samples, entries in found if entries.tiers[0] != Tier.DISK]
+
+
+def _block(engine: Engine, tail: Tail, span: Span, entries: Entries) -> Block:
+    try:
+        block = Block(tail, span, entries)
+    except DataError:  # it may belong to a later batch, and those before it are sound
+        if span.batches == 1:
+            raise
+        block = Block(tail, span.part(0, 1), entries.take(np.arange(span.starts[1])))
+    if isinstance(block.work, Entries) and engine.shelf is not None:  # so that the loop itself never waits for the disk
+        engine.shelf.read_whole(block.work, block.span.samples)
+    return block
+
+
+def _prepare(engine: Engine, tail: Tail, span: Span, pool: Array, jobs: list[Future[Fetched]]) -> Block:
     """On a worker, after the jobs, which were queued before it."""
-    found = [piece for job in jobs for piece in job.result()[0]]
+    found = [piece for job in jobs for piece in job.result().found]
     with engine.device.aside("fill"):
-        block = Block(tail, *gather(engine, span, pool, found))
+        block = with_entries(engine, span, pool, found, partial(_block, engine, tail))
         engine.device.wait()
     return block
 
@@ -106,6 +135,7 @@ class Feed:
             for future in (block, *jobs):
                 future.cancel()
         self._ahead, self._block, self._workers = {}, None, None
+        self._engine.flush()
 
     def batch(self, tick: int) -> list[Any] | None:
         """The batch in a list, or None after the last one."""
@@ -153,13 +183,7 @@ class Feed:
         tail, structures = self._supply.tail, self._engine.resident.directory.structures[span.samples]
         alike = span.every(structures == structures[0]) & tail.can_plan(structures[0])
         span = span if alike.all() else span.part(0, max(1, int(alike.argmin())))
-        span, entries = gather(self._engine, span, self._schedule.samples, [])
-        try:
-            return Block(tail, span, entries)
-        except DataError:  # it may belong to a later batch, and those before it are sound
-            if span.batches == 1:
-                raise
-            return Block(tail, span.part(0, 1), entries.take(np.arange(span.starts[1])))
+        return with_entries(self._engine, span, self._schedule.samples, [], partial(_block, self._engine, tail))
 
     def _work_ahead(self, span: Span, ready: Array) -> None:
         """Queues batches until `depth` of them wait and every worker has a job."""

@@ -21,7 +21,7 @@ from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Sample, unpacked
 from gpuload.primitives.program import NeedsReadBack, Note, Program
-from gpuload.primitives.steps import Placed, keys_written, lower, trace_samples
+from gpuload.primitives.steps import Placed, keys_written, lower, lower_in_groups, trace_samples
 from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.trace import Trace
@@ -57,11 +57,10 @@ class Head:
     def __init__(self, data: Sequence[Any], split: Split, setting: Setting, halves: bool) -> None:
         self.data, self.split = data, split
         self.setting = replace(setting, keeps_details=True)
-        self._settle = Settle(
+        self.settle = Settle(
             guarded=keys_written(split.steps),
             may_mend=any(placed.step.may_mend_nan() for placed in split.tail),
             takes_arrays=bool(split.head or split.planned or not split.tail),
-            has_tail=bool(split.planned),
             halves=halves,
         )
         self._preparations = [
@@ -83,8 +82,9 @@ class Head:
         return self._largest
 
     @contextmanager
-    def turn(self, sample: int) -> Iterator[None]:
-        need = _COPIES * max(self.sample_bytes(sample), SLAB_BYTES)
+    def turn(self, size: int) -> Iterator[None]:
+        """For work on samples of `size` bytes."""
+        need = _COPIES * max(size, SLAB_BYTES)
         with self._turns:
             self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room)
             self._busy += need
@@ -112,9 +112,11 @@ class Head:
                 break
         return decoded, total
 
-    def run(self, samples: list[Sample], size: int, notes: list[Note] | None = None) -> list[Entries]:
+    def run(
+        self, samples: list[Sample], size: int, with_index: bool = True, notes: list[Note] | None = None
+    ) -> list[Entries]:
         """A slab for each structure among `samples`. The caller waits for the device before others read them."""
-        steps = [*self.split.head, Placed((-1,), self._settle), *self.split.indexers]
+        steps = [*self.split.head, Placed((-1,), self.settle), *(self.split.indexers if with_index else ())]
         traces = trace_samples(samples, steps, self.setting, notes=notes)
         for trace in traces:
             if trace.is_cropped:
@@ -123,9 +125,22 @@ class Head:
         packed = [np.diff(entries.slabs[0].bounds) for entries in built]
         self._largest = max(self._largest, *(int(sizes.max()) for sizes in packed))
         self._growth = max(self._growth or 1, sum(int(sizes.sum()) for sizes in packed) / max(size, 1))
-        for entries in built:
-            self.check(entries, entries.slabs[0].samples)
         return built
+
+    def copied(self, entries: Entries, samples: Array, steps: Sequence[Placed] = ()) -> list[Entries]:
+        """New slabs on the device, from entries of one structure in any tier, after `steps`."""
+
+        def start(order: Array) -> Trace:
+            return self.trace(entries.take(order), samples[order], order)
+
+        return [pack(trace) for trace in lower_in_groups(start, np.arange(len(entries)), steps)]
+
+    def trace(
+        self, entries: Entries, samples: Array, order: Array, scope: tuple[Setting, Program] | None = None
+    ) -> Trace:
+        setting, program = scope or (self.setting, Program(self.setting.device, immediate=True))
+        keys = derive(0, samples)
+        return entries.trace(Scope(setting, program, Rows(np.zeros_like(order), order, order, samples, keys, keys)))
 
     def check(self, entries: Entries, samples: Array) -> None:
         """So that a sample which the tail cannot take is refused now, and not hours into training."""
@@ -136,7 +151,5 @@ class Head:
 
     def rehearse(self, entries: Entries, samples: Array, notes: list[Note] | None = None, meta: bool = False) -> Trace:
         setting = replace(self.setting, rehearsal=True, keeps_details=False, keeps_geometry=meta)
-        order, keys = np.arange(len(entries)), derive(0, samples)
-        rows = Rows(np.zeros_like(order), order, order, samples, keys, keys)
         program = Program(setting.device, immediate=False, notes=notes)
-        return lower(entries.trace(Scope(setting, program, rows)), self.split.planned)
+        return lower(self.trace(entries, samples, np.arange(len(entries)), (setting, program)), self.split.planned)

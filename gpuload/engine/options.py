@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuload.backend import DeviceLike
+from gpuload.cache.disk.store import Store
 from gpuload.core.sizes import Budget
 
 
@@ -22,3 +24,5 @@ class Options:
     halves: bool = False
     skips_errors: bool = False
     strict_grids: bool = True
+    store: Callable[[], Store] | None = None
+    disk: Budget | None = None

@@ -30,13 +30,14 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
     """The view of the result shifts the source's coordinates to those of the copies."""
     rows = len(batch)
     formats, address = np.broadcast_to(source.formats, rows), np.broadcast_to(source.data.offset, rows)
-    on_disk = np.zeros(rows, bool) if source.stored is None else np.broadcast_to(source.stored, rows).astype(bool)
+    stored = np.broadcast_to(np.empty(1, object) if source.stored is None else source.stored, rows)
+    on_disk = stored.astype(bool)
     far = np.zeros(rows, bool) if source.far is None else np.broadcast_to(source.far, rows)
     sizes = source.channels * size.prod(axis=0) * ITEM_SIZES[formats]
 
     # Crops of one volume that are cut after a warp all read the whole of it: one copy serves them.
     identity = np.concatenate([start, size, [batch, address]])
-    leads = np.append(True, (identity[:, 1:] != identity[:, :-1]).any(axis=0))
+    leads = np.append(True, (identity[:, 1:] != identity[:, :-1]).any(axis=0) | (stored[1:] != stored[:-1]))
     leader = np.maximum.accumulate(np.arange(rows) * leads)
 
     data, owners = source.data, source.owners

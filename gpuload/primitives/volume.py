@@ -24,6 +24,10 @@ from gpuload.primitives.structs import Array, Mask, Pointer, Struct, i32, i64, t
 Layout = Literal["first", "last", "none"]
 
 
+def is_label_name(key: Hashable) -> bool:
+    return isinstance(key, str) and key.lower() in ("label", "seg", "mask")
+
+
 @dataclass(frozen=True)
 class Setting:
     """What holds for a whole run of steps."""
@@ -105,6 +109,8 @@ class Scope:
     def launch(self, sink: Struct, extent: Array, voxels: Array, entry: Literal["sweep", "gather"] = "sweep") -> None:
         program, batch = self.program, self.rows.batch
         extent, voxels = np.broadcast_to(extent, (3, self.count)), np.broadcast_to(voxels, self.count)
+        if self.setting.rehearsal:
+            return program.add(entry, sink, batch, extent, voxels, self.mask)
         program.add(entry, sink, batch, extent, voxels, self.mask, lambda s: staged(program, batch, s).struct())
 
 
@@ -163,8 +169,7 @@ class Volume:
 
     @property
     def is_label(self) -> bool:
-        named = isinstance(self.key, str) and self.key.lower() in ("label", "seg", "mask")
-        return named or self.key in self.scope.setting.label_keys
+        return is_label_name(self.key) or self.key in self.scope.setting.label_keys
 
     def full_shape(self) -> Array:
         """The shape that the user sees, (axes, rows)."""

@@ -1,0 +1,1 @@
+"""The tier on disk. docs/disk-cache.md describes its format."""

@@ -1,0 +1,148 @@
+"""One stored sample: a checked JSON header, then the bricks of each image."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from gpuload.cache.disk.bricks import Bricks
+from gpuload.cache.disk.codec import decoded, encoded
+from gpuload.core.dtypes import as_dtype, dtype_name
+from gpuload.primitives.history import Meta, Record
+from gpuload.primitives.items import Key
+from gpuload.primitives.structs import Array
+from gpuload.primitives.volume import Traits
+
+_MAGIC = b"GPULOAD1"
+_PREFIX = struct.Struct("<8sQQ")  # the magic, the header's length and its checksum
+_ALIGNMENT = 64
+
+
+class Damaged(Exception):
+    """A stored entry cannot be trusted."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+class Picture(NamedTuple):
+    """An image of an entry, which is stored as `format`."""
+
+    traits: Traits
+    format: torch.dtype
+    extent: tuple[int, ...]
+    meta: Meta
+
+    def bricks(self) -> Bricks:
+        return Bricks(self.traits.channels, self.extent, self.format.itemsize)
+
+
+# In place of a value that is taken from the data list.
+PASSED: Any = object()
+
+
+@dataclass
+class Header:
+    """`about` says what the entry was made from, for the `cache` command. `offsets` are those of the images' bricks."""
+
+    about: dict[str, Any]
+    form: str | None
+    values: dict[Key, Any]
+    offsets: dict[Key, int]
+    nbytes: int
+
+
+def _matrix(values: Any) -> Array:
+    return np.array(values, np.float64).reshape(4, 4)
+
+
+def _describe(value: Any) -> dict[str, Any]:
+    if value is PASSED:
+        return {"passed": True}
+    if not isinstance(value, Picture):
+        return {"value": encoded(value)}
+    meta = value.meta
+    return {
+        "image": value.traits._replace(dtype=dtype_name(value.traits.dtype))._asdict(),  # type: ignore[arg-type]
+        "format": dtype_name(value.format),
+        "extent": value.extent,
+        "source": meta.source,
+        "original_shape": meta.original_shape,
+        "original_affine": None if meta.original_affine is None else meta.original_affine.tolist(),
+        "affine": meta.affine.tolist(),
+        "records": [[*record[:4], record.voxel_map.tolist(), encoded(record.details)] for record in meta.records],
+    }
+
+
+def _value(described: dict[str, Any], place: torch.device) -> Any:
+    if "image" not in described:
+        return PASSED if "passed" in described else decoded(described["value"], place)
+    traits = Traits(**described["image"] | {"dtype": as_dtype(described["image"]["dtype"])})
+    extent = tuple(described["extent"])
+    counted = all(type(n) is int and n > 0 for n in (*extent, traits.channels)) and len(extent) == 3
+    if not counted or traits.ndim not in (1, 2, 3) or set(extent[: 3 - traits.ndim]) - {1}:
+        raise ValueError("an image has an impossible shape")
+    if traits.layout not in ("first", "last", "none") or (traits.layout == "none" and traits.channels > 1):
+        raise ValueError("an image has an impossible layout")
+    records = tuple(
+        Record(tuple(position), applied, tuple(before), tuple(after), _matrix(voxel_map), decoded(details, place))
+        for position, applied, before, after, voxel_map, details in described["records"]
+    )
+    original = None if described["original_affine"] is None else _matrix(described["original_affine"])
+    meta = Meta(
+        described["source"], tuple(described["original_shape"]), original, _matrix(described["affine"]), records
+    )
+    return Picture(traits, as_dtype(described["format"]), extent, meta)
+
+
+def write(
+    key: str, about: dict[str, Any], form: str | None, values: dict[Key, Any], images: Sequence[Array]
+) -> list[Any]:
+    """The entry's bytes, in pieces. `images` holds those of each Picture among `values`."""
+    fields = [[encoded(name), _describe(value)] for name, value in values.items()]
+    text = json.dumps({"key": key, "about": about, "form": form, "fields": fields}, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + _PREFIX.size) % _ALIGNMENT)
+    pictures = [value for value in values.values() if isinstance(value, Picture)]
+    blocks = [
+        picture.bricks().cut(image.reshape(picture.traits.channels, *picture.extent, -1))
+        for picture, image in zip(pictures, images, strict=True)
+    ]
+    return [_PREFIX.pack(_MAGIC, len(text), xxhash.xxh3_64_intdigest(text)), text, *(block.data for block in blocks)]
+
+
+def read_header(key: str, data: Array, place: torch.device) -> Header:
+    try:
+        magic, length, checksum = _PREFIX.unpack_from(data.data)
+        text = data[_PREFIX.size : _PREFIX.size + length].data
+        if magic != _MAGIC or len(text) != length or xxhash.xxh3_64_intdigest(text) != checksum:
+            raise ValueError("its header does not match its checksum")
+        described = json.loads(bytes(text))
+        if described["key"] != key:
+            raise ValueError("it is another sample's")
+        values = {decoded(name, place): _value(value, place) for name, value in described["fields"]}
+        offsets, end = {}, _PREFIX.size + length
+        for name, value in values.items():
+            if isinstance(value, Picture):
+                offsets[name], end = end, end + value.bricks().nbytes
+        if end != len(data):
+            raise ValueError(f"it has {len(data)} bytes in place of {end}")
+        return Header(dict(described["about"]), described["form"], values, offsets, end)
+    except (struct.error, ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise Damaged(key, "it is cut short" if isinstance(error, struct.error) else str(error)) from None
+
+
+def verify(key: str, data: Array) -> Header:
+    header = read_header(key, data, torch.device("cpu"))
+    for name, offset in header.offsets.items():
+        bricks = header.values[name].bricks()
+        if not bricks.are_sound(data[offset : offset + bricks.nbytes], np.arange(bricks.count)):
+            raise Damaged(key, "its voxels do not match their checksum")
+    return header

@@ -1,0 +1,83 @@
+"""An image cut into equal bricks, so that a crop reads and checks little more than itself."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from gpuload.primitives.structs import Array
+
+# By the number of axes longer than one voxel.
+_LONGEST_SIDE = {0: 1, 1: 2048, 2: 128, 3: 32}
+_CHECKSUM = np.dtype("<u8")
+
+
+class _Piece(NamedTuple):
+    """Along one axis: the same `inside` of each of `bricks`, which together fill `window`."""
+
+    bricks: slice
+    inside: slice
+    window: slice
+
+
+def _pieces(start: int, length: int, side: int) -> Iterator[_Piece]:
+    position, end = start, start + length
+    while position < end:
+        brick, offset = divmod(position, side)
+        count = max(1, 0 if offset else (end - position) // side)
+        width = min(side - offset, end - position)
+        window = slice(position - start, position - start + count * width)
+        yield _Piece(slice(brick, brick + count), slice(offset, offset + width), window)
+        position += count * width
+
+
+class Bricks:
+    """A checksum for each brick, then the bricks in row-major order, each as (channels, x, y, z)."""
+
+    def __init__(self, channels: int, extent: Sequence[int], item_size: int) -> None:
+        longest = _LONGEST_SIDE[sum(length > 1 for length in extent)]
+        self.counts = tuple(-(-length // longest) for length in extent)
+        self.sides = tuple(-(-length // count) for length, count in zip(extent, self.counts, strict=True))
+        self.channels, self.item_size, self.count = channels, item_size, math.prod(self.counts)
+        self.brick_bytes = channels * math.prod(self.sides) * item_size
+        self.table_bytes = self.count * _CHECKSUM.itemsize
+        self.nbytes = self.table_bytes + self.count * self.brick_bytes
+
+    def _pairs(self, block: Array, start: Sequence[int], image: Array) -> Iterator[tuple[Array, Array]]:
+        """Matching views of the bricks and of `image`, the box at `start`: at most 27, however many bricks."""
+        item = f"u{self.item_size}"
+        bricks = block[self.table_bytes :].view(item).reshape(*self.counts, self.channels, *self.sides)
+        bricks, image = bricks.transpose(3, 0, 4, 1, 5, 2, 6), image.view(item)[..., 0]
+        for x, y, z in itertools.product(*map(_pieces, start, image.shape[1:], self.sides)):
+            stored = bricks[:, x.bricks, x.inside, y.bricks, y.inside, z.bricks, z.inside]
+            yield stored, image[:, x.window, y.window, z.window].reshape(stored.shape, copy=False)
+
+    def cut(self, image: Array) -> Array:
+        """`image` is bytes of shape (channels, x, y, z, item size)."""
+        block = np.zeros(self.nbytes, np.uint8)
+        for stored, part in self._pairs(block, (0, 0, 0), image):
+            stored[...] = part
+        bricks = block[self.table_bytes :].reshape(self.count, -1)
+        block[: self.table_bytes].view(_CHECKSUM)[:] = [xxhash.xxh3_64_intdigest(brick.data) for brick in bricks]
+        return block
+
+    def read(self, block: Array, start: Sequence[int], into: Array) -> None:
+        for stored, part in self._pairs(block, start, into):
+            part[...] = stored
+
+    def under(self, start: Sequence[int], size: Sequence[int]) -> Array:
+        """The numbers of the bricks that a box touches, as (columns, bricks that follow one another)."""
+        x, y, z = (
+            np.arange(a // side, (a + n - 1) // side + 1) for a, n, side in zip(start, size, self.sides, strict=True)
+        )
+        return np.asarray((x[:, None] * self.counts[1] + y).reshape(-1, 1) * self.counts[2] + z)
+
+    def are_sound(self, block: Array, numbers: Array) -> bool:
+        checksums: list[int] = block[: self.table_bytes].view(_CHECKSUM)[numbers].tolist()
+        bricks = block[self.table_bytes :].reshape(self.count, -1)
+        return checksums == [xxhash.xxh3_64_intdigest(bricks[number].data) for number in numbers.tolist()]

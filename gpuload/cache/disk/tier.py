@@ -1,0 +1,280 @@
+"""One dataset's samples on disk: finds them, reads windows of them, and has them written."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuload.cache.disk import blob
+from gpuload.cache.disk.blob import PASSED, Damaged, Header, Picture
+from gpuload.cache.disk.codec import Unstorable
+from gpuload.cache.disk.store import Claims, Store, format_of
+from gpuload.cache.disk.writer import Encoded, Writer
+from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Structure, Tier
+from gpuload.cache.fingerprint import Identifier, Identity, digest
+from gpuload.core.dtypes import DTYPES
+from gpuload.core.stages import stage
+from gpuload.primitives.history import as_meta
+from gpuload.primitives.items import Key, unpacked
+from gpuload.primitives.steps import Placed
+from gpuload.primitives.structs import Array
+from gpuload.primitives.trace import Hidden
+from gpuload.primitives.volume import Setting
+
+log = logging.getLogger("gpuload")
+
+_FORMS = {"dict": dict, "tuple": tuple, "list": list, None: None}
+_KEPT_OPEN = 256
+
+
+class _StoredImage:
+    """Checks each brick the first time that it is read, and again if the file has changed since."""
+
+    def __init__(self, store: Store, key: str, version: Any, offset: int, picture: Picture) -> None:
+        self._store, self._key, self._version, self._offset = store, key, version, offset
+        self._bricks = picture.bricks()
+        self._unchecked = np.ones(self._bricks.count, bool)
+
+    def read(self, start: tuple[int, ...], into: Array) -> None:
+        bricks = self._bricks
+        with stage("disk read"), self._store.reading(self._key) as reading:
+            if reading is None or reading.version != self._version:
+                raise Changed(self._key, "it has changed")
+            block = reading.data[self._offset : self._offset + bricks.nbytes]
+            if self._unchecked.any():
+                columns = bricks.under(start, into.shape[1:4])
+                fresh = self._unchecked[columns]
+                for first in columns[fresh.any(axis=1), 0].tolist() if reading.expect else ():
+                    at = self._offset + bricks.table_bytes + first * bricks.brick_bytes
+                    reading.expect(at, columns.shape[1] * bricks.brick_bytes)  # type: ignore[misc]
+                if not bricks.are_sound(block, columns[fresh]):
+                    raise Damaged(self._key, "its voxels do not match their checksum")
+                self._unchecked[columns] = False
+            bricks.read(block, start, into)
+
+
+class Changed(Damaged):
+    """An entry was replaced or removed after it was opened. It may well be sound."""
+
+
+class _Opened(NamedTuple):
+    header: Header
+    images: dict[Key, _StoredImage]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What, beside the sample itself, decides an entry (`digest`) and its label index (`index`, if there is one)."""
+
+    digest: str
+    names: list[str]
+    index: str | None
+    index_positions: list[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, head: Sequence[Placed], indexers: Sequence[Placed], settings: object) -> Recipe:
+        index = digest([placed.step.arguments for placed in indexers]) if indexers else None  # type: ignore[attr-defined]
+        steps = digest((list(map(tuple, head)), settings))
+        return cls(steps, [placed.step.name for placed in head], index, [placed.position for placed in indexers])
+
+
+class DiskTier:
+    """A sample's label index is an entry of its own, so that a change to the tail leaves the sample's entry alone."""
+
+    def __init__(
+        self,
+        store: Store,
+        budget: int | None,
+        data: Sequence[Any],
+        identify: Identifier,
+        recipe: Recipe,
+        setting: Setting,
+    ) -> None:
+        if store.folder.is_dir():
+            format_of(store.folder)
+        self.store, self.writer = store, Writer(store, budget)
+        self._data, self._identify, self._recipe, self._setting = data, identify, recipe, setting
+        self._identities: dict[int, Identity] = {}
+        self._opened: OrderedDict[str, _Opened] = OrderedDict()
+        self._distrusted: set[str] = set()
+        self._guard = threading.Lock()
+        self._generation = len(list(store.folder.glob(f"outdated/{recipe.digest}.*")))
+        # Bytes of each sample's entry and of its index, as far as they have been seen.
+        self.sizes = np.zeros((2, len(data)), np.int64)
+
+    def identity(self, sample: int) -> Identity:
+        if sample not in self._identities:
+            self._identities[sample] = self._identify(self._data[sample])
+        return self._identities[sample]
+
+    def key(self, sample: int, of_index: bool = False) -> str:
+        index = self._recipe.index if of_index else ""
+        return digest(f"{self._recipe.digest} {self._generation} {self.identity(sample).digest} {index}")
+
+    def outdate(self) -> None:
+        """Gives up every entry of this head, here and in later runs."""
+        marker = self.store.folder / "outdated" / f"{self._recipe.digest}.{self._generation}"
+        with suppress(OSError):
+            marker.parent.mkdir(exist_ok=True)
+            marker.touch()
+        self._generation += 1
+        self.sizes[:] = 0
+
+    def claim(self, sample: int) -> bool:
+        """False while someone else is building it."""
+        return not self.writer.prepare() or Claims.of(self.store.folder).take(self.key(sample))
+
+    def release(self, sample: int) -> None:
+        Claims.of(self.store.folder).release(self.key(sample))
+
+    def discard(self, fault: Damaged) -> None:
+        with self._guard:
+            self._opened.pop(fault.key, None)
+            is_news = not isinstance(fault, Changed) and fault.key not in self._distrusted
+            if is_news:
+                self._distrusted.add(fault.key)
+        if is_news:
+            log.warning("Rebuilding the damaged cache entry %s in %s: %s", fault.key, self.store.folder, fault)
+
+    def _open(self, key: str) -> _Opened | None:
+        with self._guard:
+            if key in self._opened:
+                self._opened.move_to_end(key)
+                return self._opened[key]
+        with self.store.reading(key) as reading:
+            if reading is None or key in self._distrusted:
+                return None
+            try:
+                header = blob.read_header(key, reading.data, self._setting.device.place)
+            except Damaged as fault:
+                self.discard(fault)
+                return None
+        images = {
+            name: _StoredImage(self.store, key, reading.version, offset, header.values[name])
+            for name, offset in header.offsets.items()
+        }
+        with self._guard:
+            self._opened[key] = opened = _Opened(header, images)
+            if len(self._opened) > _KEPT_OPEN:
+                self._opened.popitem(last=False)
+        return opened
+
+    def has(self, sample: int) -> bool:
+        return self._open(self.key(sample)) is not None
+
+    def look_up(self, sample: int, with_index: bool = True) -> tuple[Entries, bool] | None:
+        """The sample, still on disk, and whether it lacks no index."""
+        main = self._open(self.key(sample))
+        if main is None:
+            return None
+        passed = self.identity(sample).passed
+        values = {key: passed.get(key) if value is PASSED else value for key, value in main.header.values.items()}
+        images = dict(main.images)
+        index = self._open(self.key(sample, of_index=True)) if with_index and self._recipe.index else None
+        if index is not None and not self._join_index(index, values, images):
+            self.discard(Damaged(self.key(sample, of_index=True), "its counts do not fit its words"))
+            index = None
+        self.sizes[:, sample] = main.header.nbytes, 0 if index is None else index.header.nbytes
+
+        entries = Entries.blank(1, len(values))
+        for column, (key, value) in enumerate(values.items()):
+            if isinstance(value, Picture):
+                entries.cells[0, column, FORMAT], entries.cells[0, column, EXTENT] = (
+                    DTYPES.index(value.format),
+                    value.extent,
+                )
+                entries.stored[0, column] = images[key]
+                value = value.meta if value.meta.source else value.meta._replace(source=self._setting.describe(sample))
+            entries.values[0, column] = value
+        traits = tuple(value.traits if isinstance(value, Picture) else None for value in values.values())
+        form = _FORMS[main.header.form] if main.header.form in _FORMS else unpacked(self._data[sample])[0]
+        entries.structures[0], entries.tiers[0] = Structure.of(form, tuple(values), traits), Tier.DISK
+        return entries, index is not None or self._recipe.index is None
+
+    def _join_index(self, index: _Opened, values: dict[Key, Any], images: dict[Key, _StoredImage]) -> bool:
+        fields = dict(index.header.values)
+        for number in range(len(self._recipe.index_positions)):
+            words, counts = fields.get((number, "words")), fields.get((number, "counts"))
+            is_table = isinstance(counts, np.ndarray) and counts.dtype == np.int64 and counts.ndim == 2
+            if not (isinstance(words, Picture) and is_table and 0 <= counts.min() <= counts.sum() <= words.extent[2]):  # type: ignore[union-attr]
+                return False
+        for key in fields.pop("consumed", ()):
+            values.pop(key, None)
+        for name, value in fields.items():
+            key = Hidden(self._recipe.index_positions[name[0]], name[1])  # type: ignore[index]
+            values[key] = value
+            if name in index.images:
+                images[key] = index.images[name]
+        return True
+
+    def save(self, plain: Entries | None, indexed: Sequence[Entries], keys: Sequence[Key], claimed: set[int]) -> None:
+        """Queues a slab as the head left it, with `keys`, and the index in the slabs made from it."""
+        slabs = [(entries, True) for entries in indexed] + ([] if plain is None else [(plain, False)])
+        slabs = slabs if self.writer.is_storing else []
+        claims = [self.key(sample) for sample in claimed]
+        jobs = [self._encoder(entries, keys if is_index else None) for entries, is_index in slabs]
+        places = {
+            self.key(sample, is_index): (int(is_index), sample)
+            for entries, is_index in slabs
+            for sample in entries.slabs[0].samples.tolist()
+        }
+        # Nothing here may hold on to the tier, or a dropped dataset would live on in the queue.
+        stored = partial(_note_stored, places, self.sizes, self._distrusted)
+        self.writer.submit(lambda: [job() for row in jobs for job in row], claims, stored)
+
+    def _encoder(self, entries: Entries, indexed_from: Sequence[Key] | None) -> list[Callable[[], tuple[str, Any]]]:
+        """Copies the images to the host now; the rest is left to the writer's thread."""
+        structure, slab, jobs = entries.structures[0], entries.slabs[0], []
+        for row, sample in enumerate(slab.samples.tolist()):
+            identity, values, images = self.identity(sample), dict[Key, Any](), []
+            for column, (key, traits) in enumerate(zip(structure.keys, structure.traits, strict=True)):
+                if isinstance(key, Hidden) != (indexed_from is not None):
+                    continue
+                name = (self._recipe.index_positions.index(key.position), key.name) if isinstance(key, Hidden) else key
+                values[name] = value = (
+                    PASSED if key in identity.passed and traits is None else entries.values[row, column]
+                )
+                if traits is not None:
+                    cell, meta = entries.cells[row, column], as_meta(value)
+                    meta = meta._replace(source="") if meta.source == f"sample {sample}" else meta
+                    values[name] = picture = Picture(traits, DTYPES[cell[FORMAT]], tuple(cell[EXTENT].tolist()), meta)
+                    start = cell[ADDRESS] - slab.memory.data_ptr()
+                    size = traits.channels * cell[EXTENT].prod() * picture.format.itemsize
+                    images.append(slab.memory[start : start + size].cpu().numpy())
+            if indexed_from is not None:
+                values["consumed"] = [key for key in indexed_from if key not in structure.keys]
+            about = {
+                "recipe": self._recipe.digest,
+                "steps": self._recipe.names,
+                "files": identity.files,
+                "time": time.time(),
+                "is_index": indexed_from is not None,
+            }
+            form = self._form_name(structure.form, sample)
+            jobs.append(partial(_encode, self.key(sample, indexed_from is not None), about, form, values, images))
+        return jobs  # type: ignore[return-value]
+
+    def _form_name(self, form: type | None, sample: int) -> str | type | None:
+        names = {kind: name for name, kind in _FORMS.items()}
+        return names[form] if form in names else "own" if form is type(self._data[sample]) else form
+
+
+def _encode(key: str, about: dict[str, Any], form: Any, values: dict[Key, Any], images: list[Array]) -> tuple[str, Any]:
+    if isinstance(form, type):
+        raise Unstorable(f"a {form.__name__}")
+    return key, blob.write(key, about, form, values, images)
+
+
+def _note_stored(places: dict[str, tuple[int, int]], sizes: Array, distrusted: set[str], entries: Encoded) -> None:
+    for key, pieces in entries:
+        sizes[places[key]] = sum(map(len, pieces))
+        distrusted.discard(key)

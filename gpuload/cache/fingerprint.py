@@ -1,0 +1,221 @@
+"""Digests of what a cached result depends on: the head's steps, the sample, and its files."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from gpuload import io
+from gpuload.primitives.items import Key, is_image, unpacked
+from gpuload.primitives.steps import Placed, Step, keys_written
+from gpuload.transforms.own import Marked, OwnStep
+
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+_PLAIN = (str, int, float, complex, bool, bytes, type(None), range, slice, torch.dtype, torch.device, np.dtype)
+
+# A file's path, size, and the times of its last write and last change. The latter cannot be set back.
+FileState = tuple[str, int, int, int]
+
+
+def file_state(path: str | os.PathLike[str]) -> FileState:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return os.path.abspath(path), -1, 0, 0
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_library(module: str | None) -> bool:
+    """Library code counts by its name alone, so that an upgrade rebuilds nothing."""
+    found = sys.modules.get(module or "")
+    path = getattr(found, "__file__", None) or ""
+    top = (module or "").partition(".")[0]
+    return top == "gpuload" or top in sys.stdlib_module_names or path.startswith(_INSTALLED) or "site-packages" in path
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def text(self, *parts: object) -> None:
+        self.hash.update(ascii(parts).encode())
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, enum.Enum):
+            self.add(value.value)
+        elif isinstance(value, np.generic):
+            self.text(value.item())
+        elif isinstance(value, _PLAIN):
+            self.text(value)
+        elif isinstance(value, os.PathLike):
+            self.text("path", os.fspath(value))
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            self._array(value)
+        elif isinstance(value, set | frozenset):
+            self.text(sorted(map(digest, value)))
+        elif type(value) is tuple:
+            self._each(value)
+        elif id(value) in self._seen:
+            self.text("again", self._seen[id(value)][0])
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._object(value)
+
+    def _each(self, values: Iterable[Any]) -> None:
+        self.text("[")
+        for value in values:
+            self.add(value)
+        self.text("]")
+
+    def _array(self, array: Any) -> None:
+        self.text(type(array).__name__, tuple(array.shape), str(array.dtype))
+        self.add(getattr(array, "affine", None))
+        if isinstance(array, torch.Tensor):
+            array = array.detach().as_subclass(torch.Tensor).cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        if array.dtype.hasobject:
+            self._each(array.flat)
+        else:
+            self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _object(self, value: Any) -> None:
+        if isinstance(value, list | tuple):
+            self._each(value)
+        elif isinstance(value, Mapping):
+            self._each(value.items())
+        elif isinstance(value, OwnStep | Marked):
+            self.add(value.function)
+        elif isinstance(value, Step) and type(value).__module__.startswith("gpuload."):
+            self._step(value)
+        elif isinstance(value, types.CodeType):
+            self._each((value.co_code, value.co_consts, value.co_names, value.co_varnames))
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType):
+            self._each((value.__func__, value.__self__))
+        elif isinstance(value, functools.partial):
+            self._each((value.func, value.args, value.keywords))
+        elif isinstance(value, staticmethod | classmethod | property):
+            self.add(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, types.ModuleType):
+            self.text(value.__name__)
+        else:
+            self._instance(value)
+
+    def _step(self, step: Any) -> None:
+        """Arguments at their defaults are left out, so that a release may add one."""
+        defaults = {name: parameter.default for name, parameter in inspect.signature(type(step)).parameters.items()}
+        given = {name: value for name, value in step.arguments.items() if digest(value) != digest(defaults.get(name))}
+        self._each((step.name, getattr(step, "form", step).version, *sorted(given.items())))
+
+    def _function(self, function: types.FunctionType) -> None:
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+        if _is_library(function.__globals__.get("__name__")):
+            own = function.__module__.startswith("gpuload.")
+            self._each((function.__qualname__, getattr(function, "__wrapped__", None), () if own else cells))
+            return
+        names = list(dict.fromkeys(_names_in(function.__code__)))
+        used = [function.__globals__[name] for name in names if name in function.__globals__]
+        for value in used:  # grows as modules lead on to modules
+            if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+                members = [vars(value)[name] for name in names if name in vars(value)]
+                used += [member for member in members if not any(member is other for other in used)]
+        self._each((function.__code__, function.__defaults__, function.__kwdefaults__, cells, used))
+
+    def _class(self, kind: type) -> None:
+        self.text(kind.__qualname__)
+        for base in kind.__mro__:
+            if not _is_library(base.__module__):
+                members = vars(base).items()
+                self._each((k, v) for k, v in members if not k.startswith(("__", "_abc_")) or inspect.isfunction(v))
+
+    def _instance(self, value: Any) -> None:
+        self.add(type(value))
+        if hasattr(value, "__wrapped__"):
+            self.add(value.__wrapped__)
+        elif (
+            _is_library(type(value).__module__)
+            and not callable(value)
+            and " at 0x" not in (shown := repr(value))
+            and not dataclasses.is_dataclass(value)
+        ):
+            self.text(shown)
+        else:
+            slots = [name for base in type(value).__mro__ for name in np.atleast_1d(vars(base).get("__slots__", ()))]
+            self._each((getattr(value, "__name__", None), getattr(value, "__dict__", None)))
+            self._each(getattr(value, name, None) for name in slots if not name.startswith("__"))
+
+
+def digest(value: Any) -> str:
+    """The same in every process for equal data and equal code, along with the helpers that the code calls."""
+    state = _Digest()
+    state.add(value)
+    return state.hash.hexdigest()
+
+
+class Identity(NamedTuple):
+    """`passed` are the sample's values that the head never looks at; they are no part of the `digest`."""
+
+    digest: str
+    files: list[FileState]
+    passed: dict[Key, Any]
+
+
+class Identifier:
+    """Tells when two samples would give the same result under one head. `guarded` keys are checked for NaN."""
+
+    def __init__(self, head: Sequence[Placed], indexers: Sequence[Placed], guarded: frozenset[Key] | None) -> None:
+        self._loaders = [step for _, step, _ in head if step.preparation() is not None]
+        self.has_own_steps = any(step.fallback for _, step, _ in head)
+        self._read = None if self.has_own_steps else keys_written(head)
+        if self._read is not None:  # a crop may name keys that hold the user's own lists of centres
+            named = (step.arguments.items() for _, step, _ in indexers)  # type: ignore[attr-defined]
+            self._read |= {value for pairs in named for name, value in pairs if name.endswith("indices_key")}
+        self._guarded = guarded
+
+    def __call__(self, item: Any) -> Identity:
+        form, values = unpacked(item)
+        paths = [path for step in self._loaders for path in step.paths(item)]
+        files = [file_state(file) for path in paths for file in io.source_files(path)]
+        if self.has_own_steps:  # they may open any path
+            files += [file_state(path) for path in _texts(item) if os.path.isfile(path)]
+        images = [key for key, value in values.items() if is_image(value)]
+        passed = (
+            {} if self._read is None else {k: v for k, v in values.items() if k not in self._read and k not in images}
+        )
+        read = [(key, None if key in passed else value) for key, value in values.items()]
+        unguarded = [key for key in images if self._guarded is not None and key not in self._guarded]
+        state = _Digest()
+        state.text(getattr(form, "__name__", None), files, unguarded)
+        for key, value in read:
+            state.text(key, value) if type(value) is str else state.add((key, value))
+        return Identity(state.hash.hexdigest(), files, passed)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike):
+        yield os.fsdecode(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in unpacked(value)[1].values():
+            yield from _texts(inner)
