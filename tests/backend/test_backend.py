@@ -1,0 +1,113 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import gpuload
+from gpuload import transforms as T
+from gpuload.backend import compiler, cuda, get_device
+from gpuload.core.memory import ram
+from tests.nvrtc import compile_errors
+from tests.simulated_gpu import SIMULATED_GPU
+from tests.support import assert_same, volume
+
+_ANSWER = 'extern "C" int answer() { return 42; }'
+
+
+def test_a_build_is_kept_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPULOAD_KERNEL_CACHE", str(tmp_path / "first"))
+    assert compiler.build(_ANSWER).answer() == 42
+    [library] = (tmp_path / "first").iterdir()
+    built = library.stat().st_mtime_ns
+    compiler.build(_ANSWER)
+    assert library.stat().st_mtime_ns == built
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second" / library.name).touch()
+    monkeypatch.setenv("GPULOAD_KERNEL_CACHE", str(tmp_path / "second"))
+    assert compiler.build(_ANSWER).answer() == 42
+
+
+def test_kernels_build_where_nothing_can_be_kept(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GPULOAD_KERNEL_CACHE", str(tmp_path / "file" / "kernels"))
+    assert compiler.build(_ANSWER).answer() == 42
+
+
+def test_no_compiler_gives_the_install_command(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(gpuload.SetupError, match=r"apt-get install g\+\+"):
+        compiler.build(_ANSWER)
+
+
+@pytest.mark.parametrize("version", ["12.8", "13.0"])
+def test_a_gpu_without_cupy_gives_the_install_command_and_never_the_cpu(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 7)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+    with pytest.raises(gpuload.SetupError, match=rf'pip install "cupy-cuda{version[:2]}x'):
+        gpuload.Dataset([volume((1, 2, 2))])[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_gpu_that_is_not_there():
+    with pytest.raises(gpuload.SetupError, match="sees no GPU"):
+        gpuload.Dataset([volume((1, 2, 2))], device="cuda")[0]
+
+
+def test_the_nvrtc_check_can_fail():
+    pytest.importorskip("cuda.bindings")
+    assert "nonsense" in compile_errors("__global__ void kernel() { nonsense(); }")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (96, 96, 96), (1, 64, 64), (1, 1, 10**6), (600, 512, 3), (1, 70_000, 1)])
+def test_a_grid_covers_its_extent(shape):
+    (tiles, planes), (along_z, along_y, along_x) = cuda.launch_shape("sweep", *shape)
+    across = -(-shape[2] // (4 * along_z))
+    assert tiles % across == 0 and tiles // across * along_y >= shape[1] and planes * along_x >= shape[0]
+    assert along_x * along_y * along_z == 128
+
+
+def test_more_rows_than_a_grid_holds():
+    arrays = volume((70_000, 1, 1, 2))
+    dataset = gpuload.CacheDataset(
+        list(arrays[:7]), T.RandFlip(1, 1), progress=False, device=SIMULATED_GPU, vram_budget="1MB"
+    )
+    [batch] = gpuload.DataLoader(dataset, 70_000, sampler=np.arange(70_000) % 7)
+    assert_same(batch, arrays[np.arange(70_000) % 7][..., ::-1])
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_offsets_are_right_past_two_to_the_31_voxels(place):
+    if ram()[1] < 8 << 30:
+        pytest.skip("needs 8 GiB of free memory")
+    label = np.zeros((1, 1310, 1290, 1290), np.uint8)
+    corner = volume((1, 6, 6, 6), dtype=np.uint8) + 1
+    label[:, -8:-2, -8:-2, -8:-2] = corner
+    assert np.ravel_multi_index((1302, 1282, 1282), label.shape[1:]) > 2**31
+
+    tensor = torch.from_numpy(label).to(place)
+    assert_same(T.CropForeground()(tensor), corner)
+    moved = T.RandAffine(1, translate_range=[(650, 650), (640, 640), (640, 640)], spatial_size=6)(tensor)
+    assert_same(moved, corner.astype(np.float32))
+    del tensor
+
+    crop = T.RandCropByPosNegLabeld("label", "label", 14, neg=0, image_key="label", num_samples=4)
+    dataset = gpuload.CacheDataset([{"label": label}], crop, progress=False, device=place, host_budget="4GB")
+    with pytest.warns(UserWarning, match="no background"):
+        [batch] = gpuload.DataLoader(dataset)
+    assert batch["label"].sum(dim=(1, 2, 3, 4)).tolist() == [int(corner.sum())] * 4
+
+
+def test_importing_gpuload_loads_nothing_heavy():
+    script = "import sys, gpuload; print(*{name.split('.')[0] for name in sys.modules})"
+    root = Path(__file__).parents[2]
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"cupy", "monai", "nibabel", "scipy", "matplotlib", "pydicom", "lmdb", "typer"} & set(loaded)
+    assert get_device("cpu") is get_device(torch.device("cpu"))
