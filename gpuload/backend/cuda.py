@@ -74,6 +74,12 @@ def _import_cupy() -> Any:
     return cupy
 
 
+def toolkit_versions() -> tuple[str, str]:
+    """CuPy's and NVRTC's. Raises SetupError unless they work together with torch."""
+    cupy = _import_cupy()
+    return cupy.__version__, "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+
+
 class CudaDevice(Device):
     is_gpu = True
 

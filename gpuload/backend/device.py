@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpuload.backend.variant import Extent, Variant
+from gpuload.core.stages import stage
 
 # Takes the address of the first row, the extent, the buffers' addresses and the stream.
 Kernel = Callable[[int, Extent, list[int], Any], None]
@@ -46,7 +47,8 @@ class Device(ABC):
         if variant not in self._kernels:
             with self._building.setdefault(variant, threading.Lock()):
                 if variant not in self._kernels:
-                    self._kernels[variant] = self._build(variant)
+                    with stage("compile"):
+                        self._kernels[variant] = self._build(variant)
         return self._kernels[variant]
 
     @abstractmethod
