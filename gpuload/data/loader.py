@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from torch.utils.data import BatchSampler, Subset
 
 from gpuload.core.draws import derive
+from gpuload.core.figures import PathLike
 from gpuload.data.collate import list_data_collate
 from gpuload.data.dataset import Dataset
+from gpuload.data.preview import preview_samples
 from gpuload.data.sharding import Shard, own_share, rank_and_world
 from gpuload.engine.control import Cache
 from gpuload.engine.delivery import Delivery, Metadata
@@ -155,6 +158,12 @@ class DataLoader:
     @property
     def plan(self) -> Plan:
         return Plan(self.cache.split, partial(self.cache.rehearse, meta=self._delivery.metadata is not None))
+
+    def preview(
+        self, path: PathLike = "preview.png", *, count: int = 6, seed: int = 0, channel: int | None = None
+    ) -> Path:
+        """Saves a picture of `count` augmented patches. The loader's epoch, draws and cache stay as they are."""
+        return preview_samples(self.cache, _unwrapped(self.dataset)[1], path, count, seed, channel)
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
