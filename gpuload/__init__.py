@@ -7,10 +7,12 @@ from gpuload.data.collate import list_data_collate, pad_list_data_collate
 from gpuload.data.dataset import CacheDataset, Dataset
 from gpuload.data.loader import DataLoader
 from gpuload.data.partition import partition_dataset
+from gpuload.data.persistent import LMDBDataset, PersistentDataset
 from gpuload.data.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
 from gpuload.data.seeding import set_determinism
 from gpuload.io import datalist, load_decathlon_datalist, read
 from gpuload.primitives.tags import metadata
+from gpuload.profiling import profile
 from gpuload.transforms.own import batched, deterministic
 
 __all__ = [
@@ -20,8 +22,10 @@ __all__ = [
     "Dataset",
     "DecathlonDataset",
     "Image",
+    "LMDBDataset",
     "MedMNISTDataset",
     "MedNISTDataset",
+    "PersistentDataset",
     "SetupError",
     "batched",
     "datalist",
@@ -31,6 +35,7 @@ __all__ = [
     "metadata",
     "pad_list_data_collate",
     "partition_dataset",
+    "profile",
     "read",
     "set_determinism",
     "transforms",

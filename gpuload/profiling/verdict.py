@@ -1,0 +1,180 @@
+"""Names the bottleneck of a profiled loop, and what to do about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gpuload.core.memory import cores, ram
+from gpuload.core.text import format_seconds
+from gpuload.engine.control import Cache, CacheStats
+from gpuload.profiling.measurements import REBUILT, Measurements, cache_of
+from gpuload.profiling.stage_times import LAUNCH, OWN_STEP
+
+_HARMLESS_WAIT = 0.05
+_NOTABLE_SHARE = 0.05
+_LEADING_SHARE = 0.4
+_NOTABLE_START_SECONDS = 1.0
+_BUDGET_MARGIN = 1.1  # samples differ in size, and those that were not seen may be larger
+_MOST_OF_FREE_MEMORY = 0.8
+
+# Deterministic steps that are dear enough to be worth moving, by the names that gpuload and MONAI share.
+_DEAR_STEPS = frozenset(
+    name + form
+    for name in (
+        *("LoadImage", "Spacing", "Resize", "ResampleToMatch", "Affine", "Rotate", "Zoom", "CropForeground"),
+        *("GaussianSmooth", "HistogramNormalize", "ScaleIntensityRangePercentiles", "ClipIntensityPercentiles"),
+    )
+    for form in ("", "d")
+)
+_STAGE_ADVICE = {
+    "compile": "kernels are compiled once and kept, so profile a second run",
+    "plan": "a larger batch, or samples that are alike in keys and channels, need less planning",
+    LAUNCH: "print(loader.plan) shows what runs for every batch",
+}
+
+
+def findings(measured: Measurements, loader: Any) -> dict[str, str]:
+    """The clauses of the verdict, by kind. The first says whether the loop waits."""
+    share, cache = measured.wait_share, cache_of(loader)
+    if share is None:
+        return {"too short": f"the loop took {measured.batches} of the two or more batches that a verdict needs"}
+    clauses: dict[str, str | None]
+    if share < _HARMLESS_WAIT:
+        clauses = {"not the loader": f"the loader is not the bottleneck: the loop waits {share:.1%} of the time"}
+    else:
+        causes = _foreign_causes(measured, loader) if cache is None else _own_causes(measured, cache)
+        clauses = {"waiting": f"the loop waits {share:.0%} of the time", **causes}
+    clauses["start-up"] = _slow_start(measured, cache)
+    return {kind: clause for kind, clause in clauses.items() if clause}
+
+
+def _own_causes(measured: Measurements, cache: Cache) -> dict[str, str | None]:
+    total = sum(measured.stages.values())
+    stage, seconds = next(iter(measured.stages.items()), (LAUNCH, 0))
+    takes = f"takes {seconds / (total or 1):.0%} of the loader's time"
+    name = stage.removeprefix(f"{OWN_STEP} ")
+    # One of the head runs only for samples that are not cached, and the cure for that is the cache.
+    is_fallback = name != stage and all(placed.step.name != name for placed in cache.split.head)
+    causes = {
+        "fallback": None,
+        "tier": _slow_tier(measured, cache),
+        "order": _misplaced([(placed.step.name, not placed.step.is_cacheable) for placed in cache.split.steps], cache),
+    }
+    if is_fallback and seconds > _LEADING_SHARE * total:
+        causes["fallback"] = f"the fallback step {name} {takes}; {_fallback_advice(name, cache)}"
+    elif stage == "compile" or not any(causes.values()):
+        advice = _STAGE_ADVICE.get(stage, "more cores or a larger num_workers would share that work")
+        causes["stage"] = f"the stage '{stage}' {takes}; {advice}"
+    return causes
+
+
+def _fallback_advice(name: str, cache: Cache) -> str:
+    if cache.split.tail and cache.split.tail[0].step.name == name:
+        return "if it always gives the same result, wrap it in gpuload.deterministic and it is cached"
+    if any(placed.step.name == name for placed in cache.split.closing):
+        return "replace it with a built-in transform, which is fused"
+    return "replace it with a built-in transform, or let it take the whole batch with gpuload.batched"
+
+
+def _misplaced(steps: list[tuple[str, bool]], cache: Cache | None = None) -> str | None:
+    """`steps` are names, and whether each ends caching."""
+    first = next((index for index, (_, ends_caching) in enumerate(steps) if ends_caching), len(steps))
+    late = next((name for name, _ in steps[first:] if name in _DEAR_STEPS), None)
+    if late is None:
+        return None
+    blocker = steps[first][0]
+    kind = "a fallback step" if cache is not None and cache.split.steps[first].step.fallback else "a random step"
+    return (
+        f"{late} stands after {kind}, so it runs every time; "
+        f"move it before {blocker} to have it cached, if the recipe means the same that way"
+    )
+
+
+def _slow_tier(measured: Measurements, cache: Cache) -> str | None:
+    hits, stats, options = measured.hits, cache.stats(), cache.options
+    origins = {REBUILT: "are rebuilt from their source", "disk": "come from disk"}
+    if cache.engine.device.is_gpu:
+        origins["host"] = "come from host memory"
+    total = sum(hits.values())
+    tier = next((tier for tier in origins if hits[tier] > _NOTABLE_SHARE * total), None)
+    if tier is None:
+        return None
+    in_memory = stats.vram_items + stats.host_items
+    if tier != "host" and in_memory >= stats.samples:
+        advice = "the cache was still filling, and now holds them all"
+    elif tier == REBUILT and stats.disk_items >= stats.samples:
+        advice = "the cache was still filling, and now has them all on disk"
+    elif not options.capacity:
+        advice = "a CacheDataset with a cache_rate above 0 would keep them in memory"
+    elif options.capacity < stats.samples:
+        advice = f"cache_rate or cache_num keeps only {options.capacity} of {stats.samples} in memory, so raise it"
+    else:
+        advice = _budget_advice(tier, cache, stats)
+    return f"{hits[tier] / total:.0%} of samples {origins[tier]}; {advice}"
+
+
+def _budget_advice(tier: str, cache: Cache, stats: CacheStats) -> str:
+    device = cache.engine.device
+    if items := stats.vram_items + stats.host_items:
+        each = (stats.vram_bytes + stats.host_bytes) / items
+    elif stats.disk_items:
+        each = stats.disk_bytes / stats.disk_items
+    else:
+        return "the budgets hold none of them, so raise vram_budget or host_budget"
+    needed = each * stats.samples * _BUDGET_MARGIN
+    if device.is_gpu:
+        memory = device.memory()
+        if needed <= _MOST_OF_FREE_MEMORY * (memory.usable - memory.peak) + stats.vram_bytes:
+            return f"vram_budget='{round_up_size(needed)}' would hold them all"
+    if tier != "host" and needed - stats.vram_bytes <= _MOST_OF_FREE_MEMORY * ram()[1] + stats.host_bytes:
+        return f"host_budget='{round_up_size(needed - stats.vram_bytes)}' would hold them all"
+    cure = "a cache_dir would keep them on disk" if tier == REBUILT else "cache_dtype='float16' halves float images"
+    return f"they need {round_up_size(needed)}, more than is free; {cure}"
+
+
+def round_up_size(size: float) -> str:
+    """Two digits, as a budget is typed."""
+    power = min(max(int(math.log10(max(size, 1))) // 3, 1), 4)
+    amount = size / 1000**power
+    unit = 10 ** (math.floor(math.log10(max(amount, 1))) - 1)
+    return f"{math.ceil(amount / unit) * unit:g}{'kMGT'[power - 1]}B"
+
+
+def _foreign_causes(measured: Measurements, loader: Any) -> dict[str, str | None]:
+    causes: dict[str, str | None] = {}
+    workers = getattr(loader, "num_workers", None)
+    stalled = sum(measured.epoch_start_seconds) / measured.wait_seconds
+    starts = len(measured.epoch_start_seconds) / (measured.batches - 1)
+    if stalled > max(_LEADING_SHARE, 2 * starts):
+        restarts = workers and not getattr(loader, "persistent_workers", False)
+        cure = "persistent_workers=True keeps the workers alive" if restarts else "longer epochs would have fewer"
+        causes["epoch start"] = f"{stalled:.0%} of that is at the starts of epochs; {cure}"
+    elif workers == 0 and cores() > 1:
+        causes["workers"] = f"with num_workers=0 nothing is loaded during the step, so try num_workers={cores()}"
+    causes["order"] = _misplaced(_foreign_steps(getattr(getattr(loader, "dataset", None), "transform", None)))
+    if workers is not None and not type(loader).__module__.startswith("gpuload"):
+        causes["wrap"] = "`gpuload profile script.py:function` shows what gpuload.wrap(loader) gains"
+    return causes
+
+
+def _foreign_steps(transform: Callable[..., Any] | None) -> list[tuple[str, bool]]:
+    """The steps of a MONAI recipe, known by their looks, since MONAI may not be imported here."""
+    if type(transform).__name__ == "Compose":
+        return [step for inner in getattr(transform, "transforms", ()) for step in _foreign_steps(inner)]
+    return [(type(transform).__name__, any(base.__name__ == "RandomizableTrait" for base in type(transform).__mro__))]
+
+
+def _slow_start(measured: Measurements, cache: Cache | None) -> str | None:
+    first, stages = measured.first_batch_seconds or 0, measured.start_up_stages
+    if first < max(_NOTABLE_START_SECONDS, measured.wait_seconds + measured.step_seconds):
+        return None
+    clause = f"the first batch took {format_seconds(first)}, longer than all the rest"
+    if cache is None or not stages:
+        return clause
+    if next(iter(stages)) == "compile":
+        return f"{clause}, mostly to compile kernels, which later runs reuse"
+    if cache.options.fills_first and not cache.stats().disk_items:
+        return f"{clause}, to fill the cache; a cache_dir would keep it for the next run"
+    return clause
