@@ -150,3 +150,10 @@ def draw_on_device(weights: Volume, sums: tuple[Pointer, Pointer], ratios: Array
     scope.launch(sink, single, weights.extent.sum(axis=0))
     scope.program.note("draw the centres", frozenset({scope.position}))
     return out
+
+
+def total_weights(weights: Volume, planes: Pointer) -> Array:
+    """(channels, rows), read back from the sums of the planes."""
+    count, lengths = weights.channels, weights.extent[0].tolist()
+    sums = weights.scope.program.read(planes, np.float64, count * max(lengths)).T
+    return np.array([row[: count * n].reshape(count, n).sum(axis=1) for row, n in zip(sums, lengths, strict=True)]).T

@@ -22,7 +22,14 @@ from gpuload.transforms.spatial.crops import (
 )
 from gpuload.transforms.spatial.elastic import Rand2DElastic, Rand2DElasticd, Rand3DElastic, Rand3DElasticd
 from gpuload.transforms.spatial.foreground import CropForeground, CropForegroundd
-from gpuload.transforms.spatial.label_crops import RandCropByPosNegLabel, RandCropByPosNegLabeld
+from gpuload.transforms.spatial.guided import RandWeightedCrop, RandWeightedCropd
+from gpuload.transforms.spatial.indices import ClassesToIndices, ClassesToIndicesd, FgBgToIndices, FgBgToIndicesd
+from gpuload.transforms.spatial.label_crops import (
+    RandCropByLabelClasses,
+    RandCropByLabelClassesd,
+    RandCropByPosNegLabel,
+    RandCropByPosNegLabeld,
+)
 from gpuload.transforms.spatial.pads import (
     BorderPad,
     BorderPadd,
@@ -68,10 +75,14 @@ __all__ = [
     "BorderPadd",
     "CenterSpatialCrop",
     "CenterSpatialCropd",
+    "ClassesToIndices",
+    "ClassesToIndicesd",
     "CropForeground",
     "CropForegroundd",
     "DivisiblePad",
     "DivisiblePadd",
+    "FgBgToIndices",
+    "FgBgToIndicesd",
     "Flip",
     "Flipd",
     "Orientation",
@@ -84,6 +95,8 @@ __all__ = [
     "RandAffined",
     "RandAxisFlip",
     "RandAxisFlipd",
+    "RandCropByLabelClasses",
+    "RandCropByLabelClassesd",
     "RandCropByPosNegLabel",
     "RandCropByPosNegLabeld",
     "RandFlip",
@@ -98,6 +111,8 @@ __all__ = [
     "RandSpatialCropSamples",
     "RandSpatialCropSamplesd",
     "RandSpatialCropd",
+    "RandWeightedCrop",
+    "RandWeightedCropd",
     "RandZoom",
     "RandZoomd",
     "ResampleToMatch",
