@@ -1,4 +1,4 @@
-// Functions for Map and Zip that pick and replace values. They ride along with a read.
+// Picking and replacing values, mostly as functions for Map and Zip. All ride along with a read.
 
 // Unrolled by the compiler whatever the count, so that a loop over lanes around it still vectorises.
 template <int First, int Count, class Body> BOTH void for_each_index(Body body) {
@@ -62,5 +62,24 @@ struct OneHot {
 struct RoundToEven {
   BOTH auto bind(Bases, int) const {
     return [](auto x) { return rounded(x); };
+  }
+};
+
+// Zip function.
+struct Weighted {
+  BOTH auto bind(Bases, int) const {
+    return [](auto x, auto weight) { return x * weight; };
+  }
+};
+
+// A node: channel c is the input's channel listed[c].
+template <int N, class In> struct PickChannels {
+  int listed[N];
+  In in;
+
+  template <class V> BOTH void read(Bases bases, const Line& line, V* v) const {
+    Line inner = line;
+    inner.c = listed[line.c];
+    in.read(bases, inner, v);
   }
 };

@@ -24,7 +24,10 @@ constexpr bool ON_GPU = true;
 constexpr int RUN = 4;
 template <class T> BOTH T fetch(const T* from) { return __ldg(from); }
 BOTH void stream_out(void*, const void*, int) {}
-BOTH void count_one(u64* counter) { atomicAdd(counter, 1ull); }
+// The workers of one part in `gather` can share memory. On the host a part has only one.
+#define SHARED __shared__
+BOTH void await_workers() { __syncthreads(); }
+BOTH void count_shared(u32* counter, u32 count) { atomicAdd(counter, count); }
 BOTH u32 bits_of(float x) { return __float_as_uint(x); }
 BOTH float from_bits(u32 bits) { return __uint_as_float(bits); }
 #else
@@ -47,7 +50,9 @@ BOTH void stream_out(void* to, const void* from, int bytes) {
   __builtin_memcpy(to, from, bytes);
 #endif
 }
-BOTH void count_one(u64* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+#define SHARED
+BOTH void await_workers() {}
+BOTH void count_shared(u32* counter, u32 count) { *counter += count; }
 BOTH u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 BOTH float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 #endif

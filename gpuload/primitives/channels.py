@@ -36,6 +36,12 @@ def select(volume: Volume, first: int, count: int, repeats: int = 1) -> Volume:
     return volume.changed(node=node).but(channels=count * repeats)
 
 
+def picked(volume: Volume, listed: Sequence[int]) -> Volume:
+    """The channels `listed`, in that order. The expression is not repeated, however many they are."""
+    node = Struct("PickChannels", len(listed), listed=i32(listed)[:, None], inner=volume.active)
+    return volume.changed(node=node).but(channels=len(listed))
+
+
 def concatenate(volumes: Sequence[Volume]) -> Volume:
     if len(volumes) == 1:
         return volumes[0]

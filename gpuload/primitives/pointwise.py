@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from gpuload.core.dtypes import FORMATS, holds
+from gpuload.core.dtypes import FORMATS, WIDE, holds
 from gpuload.primitives.reduce import sound
 from gpuload.primitives.structs import Array, Struct, f32, f64, i32, u32
 from gpuload.primitives.volume import Volume
 
 _OUTCOMES = {"<": 1, "==": 2, "<=": 3, ">": 4, "!=": 5, ">=": 6}
+
+# Functions whose results depend on whether they are evaluated in float or in double.
+_PRECISION_BOUND = ("Scale", "Clip", "Relabel", "KeepBeyond", "FillNotFinite", "RoundToEven", "Weighted", "Window")
+
+
+def _is_precision_bound(part: Any) -> bool:
+    if not isinstance(part, Struct) or part.name == "EvaluatedIn":
+        return False
+    return part.name in _PRECISION_BOUND or any(map(_is_precision_bound, part.fields.values()))
+
+
+def _evaluated_in(volume: Volume, dtype: torch.dtype) -> Volume:
+    return replace(volume, node=Struct("EvaluatedIn", "double" if dtype in WIDE else "float", inner=volume.node))
+
+
+def _ready_for(volume: Volume, dtype: torch.dtype) -> Volume:
+    """What is computed so far keeps its precision, though the result as a whole will be evaluated for `dtype`."""
+    if (dtype in WIDE) != (volume.dtype in WIDE) and _is_precision_bound(volume.node):
+        return _evaluated_in(volume, volume.dtype)
+    return volume
 
 
 def typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Volume:
@@ -22,6 +43,8 @@ def typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Vo
         if not dtype.is_floating_point:
             result = sound(result.but(dtype=torch.float32)) if result.traits.suspect else result
         result = result.wrapped("Map", function=Struct("Cast", FORMATS[dtype]))
+        if before.dtype in WIDE and dtype not in WIDE and dtype != torch.float32:  # 2.999999999 must not become 3
+            result = _evaluated_in(result, before.dtype)
     if before.scope.mask is not None and not holds(dtype, before.dtype):
         if holds(before.dtype, dtype):
             dtype = before.dtype
@@ -31,7 +54,9 @@ def typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Vo
 
 
 def cast(volume: Volume, dtype: torch.dtype) -> Volume:
-    return volume if dtype == volume.dtype else typed(volume.changed(), volume, dtype, holds(dtype, volume.dtype))
+    if dtype == volume.dtype:
+        return volume
+    return typed(_ready_for(volume, dtype).changed(), volume, dtype, holds(dtype, volume.dtype))
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -40,12 +65,12 @@ def _is_float(dtype: torch.dtype) -> bool:
 
 def apply(volume: Volume, function: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
     """`function` of each value. With `exact`, its results already are values of `dtype`."""
-    return typed(volume.wrapped("Map", function=function), volume, dtype, exact or _is_float(dtype))
+    return typed(_ready_for(volume, dtype).wrapped("Map", function=function), volume, dtype, exact or _is_float(dtype))
 
 
 def paint(volume: Volume, painter: Struct, dtype: torch.dtype = torch.float32, exact: bool = False) -> Volume:
     """`painter` changes each value by its position."""
-    return typed(volume.wrapped("Paint", painter=painter), volume, dtype, exact or _is_float(dtype))
+    return typed(_ready_for(volume, dtype).wrapped("Paint", painter=painter), volume, dtype, exact or _is_float(dtype))
 
 
 def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype = torch.float32) -> Volume:
@@ -58,7 +83,8 @@ def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype 
             f"{tuple(other.full_shape()[:, row].tolist())} of {name}"
         ),
     )
-    result = volume.wrapped("Zip", other_step=i32(other.channels > 1), function=function, other=other.active)
+    step = i32(other.channels > 1)
+    result = _ready_for(volume, dtype).wrapped("Zip", other_step=step, function=function, other=other.active)
     result = result.changed(steps=result.steps | other.steps).but(suspect=volume.traits.suspect or other.traits.suspect)
     return typed(result, volume, dtype, _is_float(dtype))
 

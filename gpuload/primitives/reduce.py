@@ -45,6 +45,14 @@ class Statistics:
     def deviation(self) -> Struct:
         return Struct("Deviation", statistics=self.found)
 
+    @property
+    def low(self) -> Struct:
+        return Struct("Lowest", statistics=self.found)
+
+    @property
+    def high(self) -> Struct:
+        return Struct("Highest", statistics=self.found)
+
     def read(self, volume: Volume) -> Array:
         """(4, groups, rows)."""
         values = volume.scope.program.read(self.found["data"], np.float32, 4 * self.groups)

@@ -127,7 +127,7 @@ class Source:
 Node = Source | Struct
 
 # Nodes that do not care where a voxel is, so that a view or a scattered read passes through them.
-_POSITION_FREE = ("Map", "Channels")
+_POSITION_FREE = ("Map", "Channels", "EvaluatedIn")
 
 
 def source_below(node: Node) -> Source | None:

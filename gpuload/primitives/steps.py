@@ -126,7 +126,7 @@ def lower(trace: Trace, steps: Sequence[Placed]) -> Trace:
     for position, step, lazy in steps:
         trace.scope.position, trace.scope.lazy = position, lazy
         with blamed(step, names):
-            step.lower(trace)
+            type(step).lower(step, trace)  # MONAI has an argument called `lower`
     return trace
 
 

@@ -129,7 +129,7 @@ class ArrayTransform(Transform):
         return volume.dtype if dtype is None else as_dtype(dtype)
 
     def other_written_keys(self, key: Key) -> Sequence[Key]:
-        """What its dict form adds or removes beside `key`."""
+        """What its dict form adds, removes or consults beside `key`."""
         return ()
 
     def paths_in(self, values: Mapping[Key, Any], key: Key) -> list[Any]:
@@ -183,6 +183,7 @@ class DictForm(Transform):
 
     form: ClassVar[type[ArrayTransform]]
     per_key: ClassVar[tuple[str, ...]]
+    may_repeat_keys: ClassVar[bool] = False
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, form: type[ArrayTransform] | None = None, per_key: str = "", order: str = "") -> None:
@@ -208,7 +209,8 @@ class DictForm(Transform):
         bound.apply_defaults()
         self.keys: tuple[Key, ...] = as_tuple(keys)
         self._arguments = {**bound.arguments, "keys": self.keys}
-        require(self.keys and len(set(self.keys)) == len(self.keys), f"keys must name each key once, got {keys!r}")
+        is_distinct = self.may_repeat_keys or len(set(self.keys)) == len(self.keys)
+        require(self.keys and is_distinct, f"keys must name each key once, got {keys!r}")
         shared = {name: value for name, value in bound.arguments.items() if name not in ("keys", "allow_missing_keys")}
         varying = {name: shared.pop(name) for name in self.per_key if isinstance(shared[name], list | tuple)}
         for name, values in varying.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Setting
 from gpuload.transforms.arguments import as_tuple, is_number, require, unsupported, whole_numbers
 from gpuload.transforms.base import Transform
-from gpuload.transforms.own import OwnStep
+from gpuload.transforms.own import OwnStep, run_where
 
 Callables = Sequence[Callable[..., Any]] | Callable[..., Any] | None
 
@@ -134,10 +135,7 @@ class _Branching(Compose):
         for turn, index, steps in self._branches(placed.position, placed.lazy):
             keys = np.array([sample.sample_key for sample in samples], np.uint64)
             drawn = (self.choose(Draws(keys, placed.position))[turn] == index).tolist()
-            if any(drawn):
-                changed = run_samples([s for s, hit in zip(samples, drawn, strict=True) if hit], steps, setting)
-                rest = [s for s, hit in zip(samples, drawn, strict=True) if not hit]
-                samples = sorted(changed + rest, key=lambda sample: sample.slot)
+            samples = run_where(samples, drawn, functools.partial(run_samples, steps=steps, setting=setting))
         return samples
 
 
@@ -152,10 +150,21 @@ class OneOf(_Branching):
     """Runs one of `transforms`, drawn by `weights`."""
 
     def __init__(
-        self, transforms: Callables = None, weights: Sequence[float] | float | None = None, *more: Any, **named: Any
+        self,
+        transforms: Callables = None,
+        weights: Sequence[float] | float | None = None,
+        map_items: bool = True,
+        unpack_items: bool = False,
+        log_stats: bool = False,
+        lazy: bool | None = False,
+        overrides: None = None,
     ) -> None:
-        super().__init__(transforms, *more, **named)
-        self.weights = _weights(weights, len(self.transforms))
+        super().__init__(transforms, map_items, unpack_items, log_stats, lazy, overrides)
+        self.weights, self._given_weights = _weights(weights, len(self.transforms)), weights
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments | {"weights": self._given_weights}
 
     def choose(self, draws: Draws) -> Array:
         return draws.choice("branch", self.weights)[None]
@@ -178,14 +187,19 @@ class SomeOf(_Branching):
     ) -> None:
         super().__init__(transforms, map_items, unpack_items, log_stats, lazy, overrides)
         self.replace, self.weights = replace, _weights(weights, len(self.transforms))
+        self._given = {"num_transforms": num_transforms, "replace": replace, "weights": weights}
         counts = as_tuple(len(self.transforms) if num_transforms is None else num_transforms)
         whole_numbers("num_transforms", counts, least=0)
-        self.fewest, self.turns = counts[0], counts[-1]
+        self.fewest, self.turns = int(counts[0]), int(counts[-1])
         available = np.inf if replace else np.count_nonzero(self.weights)
         require(
             len(counts) <= 2 and self.fewest <= self.turns <= available,
             f"num_transforms must be a number or a rising pair of at most {available}, got {num_transforms!r}",
         )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments | self._given
 
     def choose(self, draws: Draws) -> Array:
         count = draws.integers("count", self.fewest, self.turns)[0]
@@ -211,3 +225,4 @@ class RandomOrder(SomeOf):
         overrides: None = None,
     ) -> None:
         super().__init__(transforms, map_items, unpack_items, log_stats, lazy=lazy, overrides=overrides)
+        self._given = {}

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gpuload.core.draws import Draws, derive
@@ -78,15 +78,30 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def run_where(
+    samples: list[Sample], drawn: Sequence[bool], run: Callable[[list[Sample]], list[Sample]]
+) -> list[Sample]:
+    """Passes the samples that are `drawn` through `run` together, and puts the results back in their places."""
+    if all(drawn) or not any(drawn):
+        return run(samples) if any(drawn) else samples
+    # Crops share their sample's slot, so for the while each takes its place in the list as one.
+    numbered = [sample._replace(slot=place) for place, sample in enumerate(samples)]
+    results = run([sample for sample, hit in zip(numbered, drawn, strict=True) if hit])
+    results += [sample for sample, hit in zip(numbered, drawn, strict=True) if not hit]
+    return [sample._replace(slot=samples[sample.slot].slot) for sample in sorted(results, key=lambda s: s.slot)]
+
+
 class OwnStep(Step):
     """Calls `function` on each sample. An image keeps its geometry if it keeps its key."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    _name: str | None = None
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        self.function, self._name = function, name
 
     @property
     def name(self) -> str:
-        return name_of(self.function)
+        return self._name or name_of(self.function)
 
     @property
     def is_batched(self) -> bool:

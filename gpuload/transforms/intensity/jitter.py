@@ -1,17 +1,23 @@
-"""Random changes of brightness, and noise."""
+"""Changes of brightness."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
+from typing import Self
 
 import numpy as np
 import torch
 
 from gpuload.primitives import pointwise
-from gpuload.primitives.structs import Array, Struct, f32
+from gpuload.primitives.items import Key
+from gpuload.primitives.structs import Array, Struct, f64
+from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
-from gpuload.transforms.arguments import Interval, interval, numbers, require, unsupported
-from gpuload.transforms.base import DictForm, DType, RandomTransform
+from gpuload.transforms.arguments import Interval, interval, numbers
+from gpuload.transforms.base import ArrayTransform, DictForm, DType, RandomTransform
+
+_PER_KEY = "factor_key meta_keys meta_key_postfix"
 
 
 def shifted(volume: Volume, offset: Array | Struct, safe: bool) -> Volume:
@@ -21,6 +27,54 @@ def shifted(volume: Volume, offset: Array | Struct, safe: bool) -> Volume:
         return pointwise.apply(volume, pointwise.scale(1, offset), dtype)
     moved = pointwise.apply(volume, pointwise.scale(1, offset), dtype, exact=True)
     return pointwise.apply(moved, pointwise.clip(torch.iinfo(dtype).min, torch.iinfo(dtype).max), dtype)
+
+
+def _meta_keys(step: _ShiftKey | _RandShiftKey, key: Key) -> Sequence[Key]:
+    return () if step.factor_key is None else (step.meta_keys or f"{key}_{step.meta_key_postfix}",)
+
+
+def _factors(step: _ShiftKey | _RandShiftKey, trace: Trace, key: Key) -> Array:
+    """Each row's `factor_key` in the dict beside the image, and 1 where there is none."""
+    for name in _meta_keys(step, key):
+        if name in trace and not isinstance(dicts := trace.values[name], Volume):
+            return f64([1 if (factor := meta.get(step.factor_key)) is None else float(factor) for meta in dicts])
+    return f64(1)
+
+
+class ShiftIntensity(ArrayTransform):
+    """Adds `offset`, and keeps the type. With `safe`, whole numbers stop at its ends and do not wrap around."""
+
+    call_order = ("offset",)
+
+    offset: float
+    safe: bool = False
+
+    def check(self) -> None:
+        numbers(offset=self.offset)
+
+    @property
+    def needs_channel_axis(self) -> bool:
+        return False
+
+    def apply(self, volume: Volume, factor: Array | float = 1) -> Volume:
+        return shifted(volume, f64(self.offset) * factor, self.safe)
+
+
+class _ShiftKey(ShiftIntensity):
+    _: KW_ONLY
+    factor_key: str | None = None
+    meta_keys: Key = None
+    meta_key_postfix: str = "meta_dict"
+
+    def other_written_keys(self, key: Key) -> Sequence[Key]:
+        return _meta_keys(self, key)
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        for key, step in steps.items():
+            trace[key] = step.apply(trace.raw(key), _factors(step, trace, key))
+
+
+class ShiftIntensityd(DictForm, form=_ShiftKey, per_key=_PER_KEY, order=f"offset safe {_PER_KEY}"): ...
 
 
 class RandScaleIntensity(RandomTransform):
@@ -65,53 +119,31 @@ class RandShiftIntensity(RandomTransform):
     def needs_channel_axis(self) -> bool:
         return self.channel_wise
 
-    def apply(self, volume: Volume) -> Volume:
+    def apply(self, volume: Volume, factor: Array | float = 1) -> Volume:
         count = volume.channels if self.channel_wise else 1
-        offset = volume.scope.draws.uniform("offset", *interval("offsets", self.offsets), count)
+        offset = volume.scope.draws.uniform("offset", *interval("offsets", self.offsets), count) * factor
         return shifted(volume.noted(offset=offset), offset, self.safe)
 
 
-class _ShiftKey(RandShiftIntensity):
+class _RandShiftKey(RandShiftIntensity):
     _: KW_ONLY
-    factor_key: None = None
-    meta_keys: None = None
+    factor_key: str | None = None
+    meta_keys: Key = None
     meta_key_postfix: str = "meta_dict"
 
-    def check(self) -> None:
-        super().check()
-        unsupported(self, factor_key=None, meta_keys=None, meta_key_postfix="meta_dict")
+    def other_written_keys(self, key: Key) -> Sequence[Key]:
+        return _meta_keys(self, key)
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        with trace.scope.only(trace.draws.coin(self.prob)):
+            for key, step in steps.items():
+                volume = trace[key] if self.channel_wise else trace.raw(key)
+                trace[key] = step.apply(volume, _factors(step, trace, key))
 
 
 class RandShiftIntensityd(
-    DictForm, form=_ShiftKey, order="offsets safe factor_key meta_keys meta_key_postfix prob channel_wise"
-): ...
-
-
-class RandGaussianNoise(RandomTransform):
-    """Adds noise, the same to all keys. Its deviation is drawn from 0..`std`, or is `std` with `sample_std=False`."""
-
-    prob: float = 0.1
-    mean: float = 0.0
-    std: float = 0.1
-    dtype: DType = np.float32
-    sample_std: bool = True
-
-    def check(self) -> None:
-        numbers(mean=self.mean, std=self.std)
-        require(self.std >= 0, f"std must not be negative, got {self.std!r}")
-
-    @property
-    def needs_channel_axis(self) -> bool:
-        return False
-
-    def apply(self, volume: Volume) -> Volume:
-        std = volume.scope.draws.uniform("std", 0, self.std)[0] if self.sample_std else f32(self.std)
-        noise = Struct(
-            "GaussianNoise", costly=True, mean=f32(self.mean), std=f32(std), bits=pointwise.voxel_bits(volume, "noise")
-        )
-        return pointwise.paint(volume.noted(std=std), noise, self.output_dtype(volume))
-
-
-class RandGaussianNoised(
-    DictForm, form=RandGaussianNoise, order="prob mean std dtype allow_missing_keys sample_std"
+    DictForm,
+    form=_RandShiftKey,
+    per_key=_PER_KEY,
+    order="offsets safe factor_key meta_keys meta_key_postfix prob channel_wise",
 ): ...

@@ -1,27 +1,76 @@
 """Transforms that load, convert and rearrange."""
 
+from gpuload.transforms.utility.axes import RepeatChannel, RepeatChanneld, SqueezeDim, SqueezeDimd
+from gpuload.transforms.utility.items import ConcatItemsd, CopyItemsd, DeleteItemsd, Identity, Identityd, SelectItemsd
 from gpuload.transforms.utility.labels import (
+    AsDiscrete,
+    AsDiscreted,
     ConvertToMultiChannelBasedOnBratsClasses,
     ConvertToMultiChannelBasedOnBratsClassesd,
+    LabelToMask,
+    LabelToMaskd,
     MapLabelValue,
     MapLabelValued,
 )
-from gpuload.transforms.utility.loading import EnsureChannelFirst, EnsureChannelFirstd, LoadImage, LoadImaged
-from gpuload.transforms.utility.types import CastToType, CastToTyped, EnsureType, EnsureTyped, ToTensor, ToTensord
+from gpuload.transforms.utility.lambdas import Lambda, Lambdad, RandLambda, RandLambdad
+from gpuload.transforms.utility.loading import (
+    AddChannel,
+    AddChanneld,
+    EnsureChannelFirst,
+    EnsureChannelFirstd,
+    LoadImage,
+    LoadImaged,
+    LoadNifti,
+    LoadNiftid,
+)
+from gpuload.transforms.utility.types import (
+    CastToType,
+    CastToTyped,
+    EnsureType,
+    EnsureTyped,
+    ToDevice,
+    ToDeviced,
+    ToTensor,
+    ToTensord,
+)
 
 __all__ = [
+    "AddChannel",
+    "AddChanneld",
+    "AsDiscrete",
+    "AsDiscreted",
     "CastToType",
     "CastToTyped",
+    "ConcatItemsd",
     "ConvertToMultiChannelBasedOnBratsClasses",
     "ConvertToMultiChannelBasedOnBratsClassesd",
+    "CopyItemsd",
+    "DeleteItemsd",
     "EnsureChannelFirst",
     "EnsureChannelFirstd",
     "EnsureType",
     "EnsureTyped",
+    "Identity",
+    "Identityd",
+    "LabelToMask",
+    "LabelToMaskd",
+    "Lambda",
+    "Lambdad",
     "LoadImage",
     "LoadImaged",
+    "LoadNifti",
+    "LoadNiftid",
     "MapLabelValue",
     "MapLabelValued",
+    "RandLambda",
+    "RandLambdad",
+    "RepeatChannel",
+    "RepeatChanneld",
+    "SelectItemsd",
+    "SqueezeDim",
+    "SqueezeDimd",
+    "ToDevice",
+    "ToDeviced",
     "ToTensor",
     "ToTensord",
 ]

@@ -16,6 +16,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
 from gpuload.primitives import channels, pointwise
 from gpuload.primitives.items import Key, column, packed, unpacked
+from gpuload.primitives.steps import Placed
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, require, unsupported
@@ -200,3 +201,61 @@ class EnsureChannelFirst(ArrayTransform):
 
 
 class EnsureChannelFirstd(DictForm, form=EnsureChannelFirst, order="strict_check allow_missing_keys channel_dim"): ...
+
+
+class AddChannel(ArrayTransform):
+    """Adds a channel axis of length 1 in front. From older tutorials; EnsureChannelFirst has replaced it."""
+
+    @property
+    def needs_channel_axis(self) -> bool:
+        return False
+
+    @property
+    def takes_mask(self) -> bool:
+        return False
+
+    def apply(self, volume: Volume) -> Volume:
+        return EnsureChannelFirst(channel_dim="no_channel").apply(volume)
+
+
+class AddChanneld(DictForm, form=AddChannel): ...
+
+
+def _require_stored_axes(as_closest_canonical: bool) -> None:
+    require(
+        not as_closest_canonical,
+        "only as_closest_canonical=False is supported: put Orientation with axcodes='RAS' after the channel axis",
+    )
+
+
+class LoadNifti(ArrayTransform):
+    """Reads a file, with a dict of metadata unless `image_only`. From older tutorials; LoadImage has replaced it."""
+
+    as_closest_canonical: bool = False
+    image_only: bool = False
+    dtype: DType = np.float32
+
+    def check(self) -> None:
+        _require_stored_axes(self.as_closest_canonical)
+
+    def _loader(self) -> LoadImage:
+        return LoadImage(image_only=self.image_only, dtype=self.dtype)
+
+    def placed(self, position: tuple[int, ...] = (0,), lazy: bool | None = None) -> list[Placed]:
+        return self._loader().placed(position, lazy)
+
+    def __call__(self, filename: Any, /, *arguments: Any, **overrides: Any) -> Any:
+        return self._loader()(filename, *arguments, **overrides)
+
+
+class _LoadNiftiKey(_LoadKey):
+    image_only: bool = False
+    _: KW_ONLY
+    as_closest_canonical: bool = False
+
+    def check(self) -> None:
+        _require_stored_axes(self.as_closest_canonical)
+
+
+class LoadNiftid(DictForm, form=_LoadNiftiKey, order="as_closest_canonical dtype meta_key_postfix overwriting"):
+    """Reads files, and puts a dict of metadata beside each. From older tutorials; LoadImaged has replaced it."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -25,11 +27,14 @@ def sent_to(volume: Volume, device: Place) -> Volume:
     return volume if device is None else volume.but(deliver=str(torch.device(device)))
 
 
-class Conversion(ArrayTransform):
-    """Images are converted by the kernels. Other values, such as class numbers, go through torch one by one."""
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):  # NumPy would refuse tensors on a GPU
+        return all(isinstance(entry, torch.Tensor) or _is_numeric(entry) for entry in value)
+    return np.asarray(value).dtype.kind in "biuf"
 
-    def check(self) -> None:
-        check_device(getattr(self, "device", None))
+
+class OnAnyValue(ArrayTransform):
+    """Images go through the kernels. Other values, such as class numbers, go through `convert` one by one."""
 
     @property
     def needs_channel_axis(self) -> bool:
@@ -39,17 +44,31 @@ class Conversion(ArrayTransform):
     def takes_mask(self) -> bool:
         return False
 
-    @property
-    def gives_numpy(self) -> bool:
-        return False
-
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
         for key, step in steps.items():
             values = trace.values[key]
             if isinstance(values, Volume) or is_image(values[0]):
                 trace[key] = step.apply(trace.raw(key))
             else:
-                trace[key] = column(map(step.convert, values))
+                trace[key] = column(step._converted(trace, key, row, value) for row, value in enumerate(values))
+
+    def _converted(self, trace: Trace, key: Key, row: int, value: Any) -> Any:
+        try:
+            return self.convert(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise trace.fault(f"{self.name} cannot take {reprlib.repr(value)}: {error}", key, row) from error
+
+    def convert(self, value: Any) -> Any:
+        raise NotImplementedError
+
+
+class Conversion(OnAnyValue):
+    def check(self) -> None:
+        check_device(getattr(self, "device", None))
+
+    @property
+    def gives_numpy(self) -> bool:
+        return False
 
     def apply(self, volume: Volume) -> Volume:
         if volume.traits.deliver in ("indices", "class indices"):
@@ -65,9 +84,11 @@ class Conversion(ArrayTransform):
             return {name: self.convert(inner) for name, inner in value.items()}
         if isinstance(value, list | tuple) and not getattr(self, "wrap_sequence", True):
             return type(value)(map(self.convert, value))
-        if not isinstance(value, torch.Tensor) and np.asarray(value).dtype.kind not in "biuf":
+        if not isinstance(value, torch.Tensor) and not _is_numeric(value):
             return value
         dtype = getattr(self, "dtype", None)
+        if isinstance(value, list | tuple) and any(isinstance(entry, torch.Tensor | np.ndarray) for entry in value):
+            value = torch.stack([torch.as_tensor(entry) for entry in value])
         tensor = torch.as_tensor(
             value, dtype=None if dtype is None else as_dtype(dtype), device=getattr(self, "device", None)
         )
@@ -116,3 +137,15 @@ class CastToType(Conversion):
 
 
 class CastToTyped(DictForm, form=CastToType, per_key="dtype"): ...
+
+
+class ToDevice(Conversion):
+    """Hands the value over on `device`, ready to use whether or not it is `non_blocking`."""
+
+    device: Place
+    _: KW_ONLY
+    dtype: DType = None
+    non_blocking: bool = False
+
+
+class ToDeviced(DictForm, form=ToDevice): ...
