@@ -48,7 +48,7 @@ def loader(workload: Workload, size: str, setting: str):
         if setting == IN_PROCESS:
             yield monai.data.ThreadDataLoader(dataset, num_workers=0, **batching)
         else:
-            yield _Uploading(
+            yield Uploading(
                 monai.data.DataLoader(
                     dataset, num_workers=CORES, persistent_workers=True, pin_memory=ON_GPU, **batching
                 )
@@ -58,7 +58,7 @@ def loader(workload: Workload, size: str, setting: str):
 
 
 @dataclass
-class _Uploading:
+class Uploading:
     loader: monai.data.DataLoader
 
     def __len__(self) -> int:

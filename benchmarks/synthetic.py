@@ -30,6 +30,11 @@ def mri_scans(count: int) -> list[dict]:
     return _scans("mri", count, _mri)
 
 
+def head_scans(count: int) -> list[dict]:
+    """One MR channel of 120 x 120 x 80, with one labelled structure."""
+    return _scans("head", count, _head)
+
+
 def pictures(count: int) -> list[dict]:
     """Grey 64 x 64 JPEGs in six classes."""
     samples = [{"image": str(FOLDER / f"pictures/{number:05}.jpeg"), "label": number % 6} for number in range(count)]
@@ -88,3 +93,10 @@ def _mri(number: int, random: np.random.Generator):
     image = np.zeros((*shape, 4), np.float32)
     image[brain] = random.normal((400, 600, 650, 450), 50, (brain.sum(), 4)).round() + 100.0 * label[brain, None]
     return image, label, np.eye(4)
+
+
+def _head(number: int, random: np.random.Generator):
+    shape = (120, 120, 80)
+    label = _distance(shape, random.uniform((50, 50, 30), (70, 70, 50)), (18, 16, 12)) < 1
+    image = np.abs(random.normal(400.0 * (_distance(shape, (60, 60, 40), (50, 55, 36)) < 1) + 200 * label, 30))
+    return image.astype(np.float32), label.astype(np.uint8), np.diag([-0.93, 0.93, 1.21, 1])

@@ -41,6 +41,14 @@ class Stopwatch:
         self._time(rows, contender, timed, setup=clear, rounds=rounds)
         clear()
 
+    def once(self, row: Row, contender: str, work: Callable[[], object]):
+        """Times one call beside the test's own benchmark, and returns its result."""
+        started = time.perf_counter()
+        result = work()
+        synchronize()
+        self._scoreboard.record(row, contender, (time.perf_counter() - started) * _PER_SECOND[row.unit])
+        return result
+
     def per_batch(self, rows: list[Row], contender: str, loader) -> None:
         """The time per batch over whole epochs, so that epoch starts count too.
 

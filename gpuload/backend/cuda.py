@@ -88,7 +88,7 @@ class CudaDevice(Device):
         self._index = index
         with torch.cuda.device(index):
             self._cupy = _import_cupy()
-        self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "stage")}  # type: ignore[no-untyped-call]
+        self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "stage", "keep")}  # type: ignore[no-untyped-call]
         self._streams: dict[int, Any] = {}
 
     def _build(self, variant: Variant) -> Kernel:
@@ -129,6 +129,13 @@ class CudaDevice(Device):
         if os.getpid() == owner:  # a forked child has no CUDA context
             torch.cuda.synchronize(self._index)  # a queued kernel may still read it
             self._cupy.cuda.runtime.hostUnregister(address)
+
+    def lasting_memory(self, size: int) -> torch.Tensor:
+        """torch has a pool for each stream. In the one for working memory, a slab would pin a far larger block."""
+        with torch.cuda.stream(self._side["keep"]):
+            memory = self.empty(size, torch.uint8)
+        self.use([memory])
+        return memory
 
     def transfer_memory(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)

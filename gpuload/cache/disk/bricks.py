@@ -50,12 +50,20 @@ class Bricks:
 
     def _pairs(self, block: Array, start: Sequence[int], image: Array) -> Iterator[tuple[Array, Array]]:
         """Matching views of the bricks and of `image`, the box at `start`: at most 27, however many bricks."""
-        item = f"u{self.item_size}"
-        bricks = block[self.table_bytes :].view(item).reshape(*self.counts, self.channels, *self.sides)
-        bricks, image = bricks.transpose(3, 0, 4, 1, 5, 2, 6), image.view(item)[..., 0]
-        for x, y, z in itertools.product(*map(_pieces, start, image.shape[1:], self.sides)):
-            stored = bricks[:, x.bricks, x.inside, y.bricks, y.inside, z.bricks, z.inside]
-            yield stored, image[:, x.window, y.window, z.window].reshape(stored.shape, copy=False)
+        size = self.item_size
+        bricks = block[self.table_bytes :].reshape(*self.counts, self.channels, *self.sides[:2], -1)
+        bricks, image = bricks.transpose(3, 0, 4, 1, 5, 2, 6), image.reshape(*image.shape[:3], -1)
+        *across, along = (
+            list(pieces) for pieces in map(_pieces, start, (*image.shape[1:3], image.shape[3] // size), self.sides)
+        )
+        for z in along:
+            # As one element, a short row is copied several times faster.
+            row = np.dtype((np.void, (z.inside.stop - z.inside.start) * size))
+            stored_rows = bricks[..., z.bricks, z.inside.start * size : z.inside.stop * size].view(row)[..., 0]
+            rows = image[..., z.window.start * size : z.window.stop * size].view(row)
+            for x, y in itertools.product(*across):
+                stored = stored_rows[:, x.bricks, x.inside, y.bricks, y.inside]
+                yield stored, rows[:, x.window, y.window].reshape(stored.shape, copy=False)
 
     def cut(self, image: Array) -> Array:
         """`image` is bytes of shape (channels, x, y, z, item size)."""

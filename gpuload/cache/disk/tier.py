@@ -9,10 +9,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from gpuload.cache.disk import blob
 from gpuload.cache.disk.blob import PASSED, Damaged, Header, Picture
@@ -33,7 +34,7 @@ from gpuload.primitives.volume import Setting
 log = logging.getLogger("gpuload")
 
 _FORMS = {"dict": dict, "tuple": tuple, "list": list, None: None}
-_KEPT_OPEN = 256
+_KEPT_OPEN, _KEPT_IDENTITIES = 256, 4096
 
 
 class _StoredImage:
@@ -102,8 +103,10 @@ class DiskTier:
         if store.folder.is_dir():
             format_of(store.folder)
         self.store, self.writer = store, Writer(store, budget)
-        self._data, self._identify, self._recipe, self._setting = data, identify, recipe, setting
-        self._identities: dict[int, Identity] = {}
+        self._data, self._recipe, self._setting = data, recipe, setting
+        # A sample keeps the digest that it had before it was decoded. The rest of its identity is not worth the memory.
+        self._digests = np.zeros(len(data), "S32")
+        self._recent = lru_cache(_KEPT_IDENTITIES)(lambda sample: identify(data[sample]))
         self._opened: OrderedDict[str, _Opened] = OrderedDict()
         self._distrusted: set[str] = set()
         self._guard = threading.Lock()
@@ -112,13 +115,14 @@ class DiskTier:
         self.sizes = np.zeros((2, len(data)), np.int64)
 
     def identity(self, sample: int) -> Identity:
-        if sample not in self._identities:
-            self._identities[sample] = self._identify(self._data[sample])
-        return self._identities[sample]
+        identity = self._recent(sample)
+        self._digests[sample] = self._digests[sample] or identity.digest
+        return identity._replace(digest=self._digests[sample].decode())
 
     def key(self, sample: int, of_index: bool = False) -> str:
         index = self._recipe.index if of_index else ""
-        return digest(f"{self._recipe.digest} {self._generation} {self.identity(sample).digest} {index}")
+        own = self._digests[sample].decode() or self.identity(sample).digest
+        return xxhash.xxh3_128_hexdigest(f"{self._recipe.digest} {self._generation} {own} {index}".encode())
 
     def outdate(self) -> None:
         """Gives up every entry of this head, here and in later runs."""
