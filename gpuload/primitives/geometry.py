@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product as corners_of
 
 import numpy as np
 
-from gpuload.primitives.resample import Sampler, gather
+from gpuload.primitives.resample import Sampler, gather, once_if_alike
 from gpuload.primitives.source import EYE, View, viewed
 from gpuload.primitives.structs import Array, Mask, Pointer, Struct, f64, i32
 from gpuload.primitives.volume import Volume
@@ -33,6 +34,8 @@ def _view(volume: Volume, view: View, extent: Array) -> Volume:
         matrix = np.broadcast_to(masked.matrix, (3, 3, scope.count))
         fastest = np.abs(matrix[fastest, :, np.arange(scope.count)]).argmax(axis=1)
     unwarped = volume.unwarped.then(view.as_affine(), scope.mask) if volume.unwarped and scope.lazy else None
+    if volume.active is not volume.node:  # the rows of the mask have a branch of their own already
+        return moved.becomes(viewed(volume.active, masked, moved.extent), fastest=fastest, unwarped=unwarped)
     return moved.changed(node=viewed(volume.node, masked, moved.extent), fastest=fastest, unwarped=unwarped)
 
 
@@ -50,7 +53,7 @@ def crop_at(volume: Volume, start: Pointer, size: Array) -> Volume:
 def flip(volume: Volume, flipped: Mask) -> Volume:
     """`flipped` is (ndim, rows)."""
     full = volume.on_all_axes(flipped, False)
-    return _view(volume, View((volume.extent - 1) * full, EYE * (1 - 2 * full)), volume.extent)
+    return _view(volume, View((once_if_alike(volume.extent) - 1) * full, EYE * (1 - 2 * full)), volume.extent)
 
 
 def permute(volume: Volume, order: Array) -> Volume:
@@ -71,16 +74,22 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     # Skipped only where each launch is compiled for its own samples; a planned block keeps one kernel for all draws.
     if scope.program.immediate and not grows.any():
         return moved.changed()
-    padding = PADDINGS[mode]
-    if padding is None:
+    if PADDINGS[mode] is None:
         before = before if scope.mask is None else before * scope.mask
         fill = f64(value if volume.dtype.is_floating_point else int(value))
         return moved.changed(
             node=Struct("Window", before=i32(before), size=i32(volume.extent), fill=fill, inner=volume.node)
         )
     with scope.only(grows):
-        padded = gather(volume, shift.as_affine(), Sampler("Nearest", padding))
-    return padded.changed(extent=moved.extent, history=moved.history)
+        return replace(pad_every_row(volume, before[3 - volume.ndim :], size, mode), history=moved.history)
+
+
+def pad_every_row(volume: Volume, before: Array, size: Array, mode: str) -> Volume:
+    """As `pad` in a mode that repeats voxels, but with no cheaper branch for the rows that do not grow."""
+    shift, padding = View(-volume.on_all_axes(before, 0)), PADDINGS[mode]
+    assert padding is not None
+    padded = gather(volume, shift.as_affine(), Sampler("Nearest", padding))
+    return padded.moved(volume.on_all_axes(size, 1), shift.as_affine)
 
 
 def window(volume: Volume, start: Array, size: Array, mode: str = "constant", value: float = 0) -> Volume:

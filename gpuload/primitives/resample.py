@@ -33,6 +33,12 @@ class Unwarped(NamedTuple):
         return Unwarped(self.volume, compose(self.matrix, matrix if mask is None else np.where(mask, matrix, UNMOVED)))
 
 
+def once_if_alike(values: Array) -> Array:
+    """Per-row values with a row axis of length 1 where all rows agree, which makes all work on them free."""
+    first = values[..., :1]
+    return first if (values == first).all() else values
+
+
 def compose(first: Array, second: Array) -> Array:
     """The map that applies `second` and then `first`, each (n, n + 1, rows)."""
     result = product(first[:, :-1], second)
@@ -45,8 +51,8 @@ def on_all_axes(matrix: Array) -> Array:
     missing = 3 - len(matrix)
     if not missing:
         return matrix
-    full = np.repeat(UNMOVED, matrix.shape[-1], axis=-1)
-    full[missing:, missing:] = matrix
+    full = np.empty((3, 4, matrix.shape[-1]), matrix.dtype)
+    full[:missing], full[missing:, :missing], full[missing:, missing:] = UNMOVED[:missing], 0, matrix
     return full
 
 
@@ -67,14 +73,16 @@ def gatherable(volume: Volume) -> tuple[Volume, str]:
 def _located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
     volume, index = gatherable(volume)
     static = volume.ndim, sampler.interpolation, sampler.padding, index
-    node = Struct("Warp", *static, costly=True, size=i32(volume.extent), locator=locator, inner=volume.active)
+    node = Struct(
+        "Warp", *static, costly=True, size=i32(once_if_alike(volume.extent)), locator=locator, inner=volume.active
+    )
     return volume.becomes(node)
 
 
 def gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
-    """The node alone: the extent and the record are the caller's to set."""
+    """The node alone, for a matrix on all three axes or the volume's own. The caller sets the extent and the record."""
     coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
-    locator = Struct("AffineMap", coordinate, matrix=typed(matrix))
+    locator = Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
     if field is not None:
         locator = Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active)
     return _located(volume, locator, sampler)
@@ -94,23 +102,23 @@ def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, recorded
 
     `recorded` stands for the matrix in the history, and so in the affine.
     """
-    scope, full = volume.scope, on_all_axes(matrix)
+    scope = volume.scope
     volume = _unblended_or_sound(volume, sampler)
     if scope.lazy:
         earlier = volume.unwarped or Unwarped(volume, UNMOVED)
         if scope.mask is None:  # stored once for all warps that follow
             earlier = earlier._replace(volume=gatherable(earlier.volume)[0])
-        merged = earlier.then(full, scope.mask)
+        merged = earlier.then(on_all_axes(matrix), scope.mask)
         result = volume.becomes(gather(merged.volume, merged.matrix, sampler).active, unwarped=merged)
     else:
-        result = gather(volume, full, sampler)
+        result = gather(volume, matrix, sampler)
     voxel_map = matrix if recorded is None else recorded
     return _as_float(result.moved(volume.on_all_axes(shape, 1), lambda: on_all_axes(voxel_map)))
 
 
 def deform(volume: Volume, matrix: Array, field: Volume, sampler: Sampler) -> Volume:
     """Output position p reads matrix @ (p + field[p], 1). No matrix describes that, so the affine stays as it is."""
-    result = gather(_unblended_or_sound(volume, sampler), on_all_axes(matrix), sampler, field)
+    result = gather(_unblended_or_sound(volume, sampler), matrix, sampler, field)
     return _as_float(result.moved(field.extent, None, deformed=True))
 
 
@@ -125,7 +133,7 @@ class Resizing(NamedTuple):
 
     @classmethod
     def whole(cls, volume: Volume, new: Array, align_corners: bool = False) -> Resizing:
-        return cls(volume.shape, new, np.zeros((volume.ndim, 1), np.int64), new, align_corners)
+        return cls(once_if_alike(volume.shape), new, np.zeros((volume.ndim, 1), np.int64), new, align_corners)
 
     def scale(self) -> Array:
         ends = self.new > 1 if self.align_corners else 0
@@ -135,7 +143,7 @@ class Resizing(NamedTuple):
         """The map from output indices to input positions, (ndim, ndim + 1, rows)."""
         scale = self.scale()
         shift = scale * self.start + (0 if self.align_corners else (scale - 1) / 2)
-        return np.concatenate([np.eye(len(scale))[..., None] * scale, shift[:, None]], axis=1)
+        return np.concatenate([np.eye(len(scale))[..., None] * np.broadcast_to(scale, shift.shape), shift[:, None]], 1)
 
 
 def resize(volume: Volume, how: Resizing, sampler: Sampler) -> Volume:
@@ -148,7 +156,9 @@ def resize(volume: Volume, how: Resizing, sampler: Sampler) -> Volume:
     frame = Struct("ResizedFrame", sampler.padding, length=length, start=start)
     if sampler.interpolation == "Area":
         volume, index = gatherable(volume)
-        node = Struct("AreaMean", index, costly=True, size=i32(volume.extent), frame=frame, inner=volume.active)
+        node = Struct(
+            "AreaMean", index, costly=True, size=i32(once_if_alike(volume.extent)), frame=frame, inner=volume.active
+        )
         result = volume.becomes(node)
     else:
         blending = (0, 0) if how.align_corners else (0.5, 0.5)

@@ -4,10 +4,11 @@ from gpuload.transforms import intensity, spatial, utility
 from gpuload.transforms.base import DictForm
 from gpuload.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
 from gpuload.transforms.intensity import *  # noqa: F403
+from gpuload.transforms.recipes import nnunet_augmentation
 from gpuload.transforms.spatial import *  # noqa: F403
 from gpuload.transforms.utility import *  # noqa: F403
 
-__all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf"]
+__all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf", "nnunet_augmentation"]
 __all__ += intensity.__all__
 __all__ += spatial.__all__
 __all__ += utility.__all__

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuload.backend import check_device
 from gpuload.primitives.items import Key, column
-from gpuload.primitives.resample import warp
+from gpuload.primitives.resample import once_if_alike, warp
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
@@ -42,7 +42,7 @@ def affine_ranges(step: object) -> dict[str, list[tuple[float, float]]]:
 
 def draw_affine(step: object, volume: Volume) -> Array:
     require_plane_or_volume(volume)
-    drawn = {}
+    drawn: dict[str, Any] = {}
     for part, ranges in affine_ranges(step).items():
         if ranges:
             low, high = np.array(ranges).T[..., None] + (part == "scale")
@@ -223,10 +223,11 @@ class _Rotating(Resampling):
 
     def rotated(self, volume: Volume, angles: Array, keep_size: bool, order: str = "XYZ") -> Volume:
         """`angles` is (1 or 3, rows)."""
-        matrix, shape = affine_matrix(volume.ndim, angles.shape[1], list(angles), order=order), volume.shape
+        matrix = affine_matrix(volume.ndim, angles.shape[1], list(angles), order=order)
+        shape = old = once_if_alike(volume.shape)
         if not keep_size:
             shape = ((np.abs(matrix[:, :-1]) * shape).sum(axis=1) + 0.5).astype(np.int64)
-        turned = warp(volume, between_centres(matrix, volume.shape, shape), shape, self.sampler(volume))
+        turned = warp(volume, between_centres(matrix, old, shape), shape, self.sampler(volume))
         return turned.noted(angle=angles)
 
 

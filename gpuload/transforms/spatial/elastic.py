@@ -11,7 +11,7 @@ import torch
 
 from gpuload.primitives import filters, pointwise
 from gpuload.primitives.items import Key
-from gpuload.primitives.resample import Resizing, Sampler, deform, resize
+from gpuload.primitives.resample import Resizing, Sampler, deform, resize, warp
 from gpuload.primitives.structs import Array, Struct, f32
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Traits, Volume
@@ -82,9 +82,11 @@ class _Elastic(GridWarp, RandomTransform):
                 volume = deform(trace[key], centred(matrix, trace[key], shape), field, step.sampler(trace[key]))
                 trace[key] = sent_to(volume.noted(matrix=matrix, magnitude=magnitude, **details), given["device"])
         if drawn is not None and given["spatial_size"] is not None:  # a row that is skipped still gets its new size
+            unmoved = affine_matrix(self.ndim, 1)
             for key, step in steps.items():
-                with scope.only((trace[key].shape != shape).any(axis=0)):
-                    trace[key] = step.warped(trace[key], affine_matrix(self.ndim, 1))
+                volume = trace[key]
+                with scope.only((volume.shape != shape).any(axis=0)):
+                    trace[key] = warp(volume, centred(unmoved, volume, shape), shape, step.sampler(volume), unmoved)
 
 
 class Rand2DElastic(_Elastic):

@@ -49,6 +49,10 @@ def affine_matrix(
 
 def between_centres(matrix: Array, input_shape: Array, output_shape: Array) -> Array:
     """The same map from output indices to input indices."""
-    result = np.array(np.broadcast_to(matrix, (*matrix.shape[:2], input_shape.shape[-1])))
-    result[:, -1] += (input_shape - 1) / 2 - (result[:, :-1] * ((output_shape - 1) / 2)).sum(axis=1)
+    rows = max(part.shape[-1] for part in (matrix, input_shape, output_shape))
+    result = np.array(np.broadcast_to(matrix, (*matrix.shape[:2], rows)))
+    shift = result[:, -1]
+    shift += (input_shape - 1) / 2
+    for axis, middle in enumerate((output_shape - 1) / 2):
+        shift -= result[:, axis] * middle
     return result

@@ -11,7 +11,7 @@ import numpy as np
 from gpuload.backend import check_device
 from gpuload.primitives import channels, filters, geometry
 from gpuload.primitives.items import Key
-from gpuload.primitives.resample import Resizing, Sampler, resize, warp
+from gpuload.primitives.resample import Resizing, Sampler, once_if_alike, resize, warp
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
@@ -112,7 +112,7 @@ class Resize(_Resizing):
         shrinks, given = size < volume.shape, self.anti_aliasing_sigma
         sigma = (volume.shape / size - 1) / 2 if given is None else per_axis(volume, "anti_aliasing_sigma", given)
         sigma = np.where(shrinks, sigma, 0.0)
-        with volume.scope.only(shrinks.any(axis=0)):
+        with volume.scope.only(np.asarray(shrinks.any(axis=0))):
             return filters.gaussian(volume, sigma, float(sigma.max()))
 
     def apply(self, volume: Volume) -> Volume:
@@ -137,13 +137,13 @@ class _Zooming(_Resizing, Padding):
 
     def zoomed(self, volume: Volume, factors: Array, keep_size: bool) -> Volume:
         """`factors` is (ndim or 1, rows or 1)."""
-        old = volume.shape
+        old = once_if_alike(volume.shape)
         how = Resizing.whole(volume, (old * factors).astype(np.int64), bool(self.arguments["align_corners"]))
         volume.require(
             how.new.min(axis=0) > 0,
             lambda row: (
                 f"a zoom by {factors[:, row % factors.shape[1]].round(3).tolist()} leaves nothing of its size "
-                f"{old[:, row].tolist()}. Give an axis of one voxel a zoom of 1."
+                f"{volume.shape[:, row].tolist()}. Give an axis of one voxel a zoom of 1."
             ),
         )
         if not keep_size:

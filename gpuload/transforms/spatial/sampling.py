@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from gpuload.core.sizes import format_size
@@ -94,6 +95,7 @@ def require_size_fits(volume: Volume, shape: Array, hint: str) -> None:
     """Refuses a result that is empty, or larger than a file may be."""
     if shape.min() > 0 and 4 * volume.channels * int(shape.max()) ** len(shape) <= size_limit():
         return
+    shape = np.broadcast_to(shape, volume.shape.shape)
     sizes = 4.0 * volume.channels * shape.prod(axis=0, dtype=float)
     volume.require(
         (sizes <= size_limit()) & (shape > 0).all(axis=0),
