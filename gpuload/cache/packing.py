@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,11 @@ from gpuload.primitives.structs import Array, Buffer, Pointer, i64
 from gpuload.primitives.trace import Hidden, Trace
 from gpuload.primitives.volume import Volume
 
-ALIGNMENT = 16
+_ALIGNMENT = 16
+
+
+def aligned(size: Any) -> Any:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _formats_key(key: Key) -> Hidden:
@@ -92,7 +97,7 @@ def pack(trace: Trace) -> Entries:
     volumes = {key: value for key, value in trace.values.items() if isinstance(value, Volume)}
     sizes = np.zeros((scope.count, len(volumes) + 1), np.int64)
     for index, (key, volume) in enumerate(volumes.items()):
-        sizes[:, index] = -(-volume.voxels * ITEM_SIZES[chosen[key]] // ALIGNMENT) * ALIGNMENT
+        sizes[:, index] = aligned(volume.voxels * ITEM_SIZES[chosen[key]])
     offsets = sizes.cumsum().reshape(sizes.shape) - sizes
     bounds = np.append(0, offsets[:, -1])
     memory = scope.setting.device.lasting_memory(max(int(bounds[-1]), 1))

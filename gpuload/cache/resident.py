@@ -75,8 +75,11 @@ class Resident:
         with Ledger.lock:
             return self.directory.take(samples)
 
-    def has_room(self, size: int = 1) -> bool:
-        return self.capacity > 0 and any(a.room >= self._charge(a.tier, size) for a in self.allowances)
+    @property
+    def room(self) -> int:
+        """The largest sample that could still be kept."""
+        rooms = (a.room - a.room % self._charge(a.tier, 1) for a in self.allowances)
+        return max(0, *rooms) if self.capacity else 0
 
     def _charge(self, tier: Tier, size: int) -> int:
         unit = self.device.granularity if tier == Tier.VRAM else mmap.PAGESIZE

@@ -217,7 +217,7 @@ class Engine:
             self.check_files(samples)
             wanted = samples[~self.resident.holds(samples) & ((samples < self.options.capacity) | bool(self.shelf))]
             wanted = np.unique(wanted if thorough else wanted[~self._offered[wanted]])
-            if len(wanted) and (self.shelf or self.resident.has_room()):
+            if len(wanted) and (self.shelf or self.resident.room):
                 with stage("fill"):
                     self._fill(wanted, workers or self.workers, thorough)
             self._offered[wanted] = True

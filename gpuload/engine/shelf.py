@@ -22,7 +22,7 @@ from gpuload.engine.options import Options
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.output import samples_of
 from gpuload.primitives.steps import grouped
-from gpuload.primitives.structs import Array
+from gpuload.primitives.structs import Array, Mask
 from gpuload.primitives.volume import is_label_name
 
 log = logging.getLogger("gpuload")
@@ -91,11 +91,16 @@ class Shelf:
         numbers = (sizes.cumsum() - sizes) // SLAB_BYTES
         return iter(np.split(samples, np.flatnonzero(np.diff(numbers)) + 1))
 
+    def stays_on_disk(self, samples: Array) -> Mask:
+        """Of those that have been seen there with their index, the ones for which memory has no room."""
+        footprints = self.disk.footprints[samples]
+        return np.asarray(
+            (footprints > 0) & ((footprints > self._resident.room) | (samples >= self._resident.capacity))
+        )
+
     def _take_slab(self, entries: Entries, samples: Array, has_index: bool, fetched: Fetched) -> None:
         head, sizes = self._head, self.disk.sizes[:, samples].sum(axis=0)
-        # A file is a little larger than the sample is in memory.
-        fits = self._resident.has_room(int(sizes[0] * 0.9)) and samples.min() < self._resident.capacity
-        if has_index and not fits:
+        if has_index and self.stays_on_disk(samples).all():
             head.check(entries, samples)
             return fetched.add(entries, False, samples)
         with head.turn(int(sizes.sum())):

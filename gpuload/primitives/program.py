@@ -45,7 +45,7 @@ class Program:
     def __init__(self, device: Device, batches: int = 1, *, immediate: bool, notes: list[Note] | None = None) -> None:
         self.device, self.batches, self.immediate = device, batches, immediate
         self.notes = notes
-        self.launches = 0
+        self.launches = self.window_bytes = 0  # the latter read from disk
         self.staged: dict[Any, Any] = {}
         self._passes: list[_Pass] = []
         self._owners: dict[int, torch.Tensor] = {}

@@ -54,6 +54,7 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
         data = replace(data, offset=np.where(on_disk, memory.data_ptr() + offsets[leader], data.offset))
         owners = (*owners, memory)
         program.hold(memory)
+        program.window_bytes += len(memory)
     moved = far | on_disk
     strides = np.where(moved, row_major(size), source.strides)
     return replace(source, data=data, strides=strides, view=View(-start * moved), owners=owners, far=None, stored=None)

@@ -65,6 +65,23 @@ def test_small_samples_of_one_shape_stay_apart(folder, device, budgets):
     assert dataset.cache.stats().decoded == 0
 
 
+@pytest.mark.parametrize("host_budget", [0, 600_000])
+def test_working_ahead_across_epochs_changes_no_batch(files, folder, device, host_budget):
+    def run(dataset, **options):
+        loader, batches = gpuload.DataLoader(dataset, 2, shuffle=True, seed=1, **options), []
+        for epoch in (0, 1, 2, 3, 4, 2, 9, 10):
+            loader.set_epoch(epoch)
+            batches += [next(iter(loader))] if epoch == 3 else loader
+        return batches
+
+    dataset = gpuload.PersistentDataset(
+        files, scan_recipe(), folder, device=device, vram_budget=0, host_budget=host_budget
+    )
+    in_memory = gpuload.CacheDataset(files, scan_recipe(), progress=False, device=device)
+    assert_identical(run(dataset, persistent_workers=True), run(in_memory))
+    assert dataset.cache.stats().decoded == SCANS
+
+
 def test_a_second_run_warms_memory_from_disk(files, folder, device):
     for decoded in (SCANS, 0):
         dataset = gpuload.CacheDataset(

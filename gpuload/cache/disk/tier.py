@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -22,6 +23,7 @@ from gpuload.cache.disk.store import Claims, Store, format_of
 from gpuload.cache.disk.writer import Encoded, Writer
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Structure, Tier
 from gpuload.cache.fingerprint import Identifier, Identity, digest
+from gpuload.cache.packing import aligned
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.stages import stage
 from gpuload.primitives.history import as_meta
@@ -113,6 +115,8 @@ class DiskTier:
         self._generation = len(list(store.folder.glob(f"outdated/{recipe.digest}.*")))
         # Bytes of each sample's entry and of its index, as far as they have been seen.
         self.sizes = np.zeros((2, len(data)), np.int64)
+        # Bytes that each would take in memory, once it has been found complete.
+        self.footprints = np.zeros(len(data), np.int64)
 
     def identity(self, sample: int) -> Identity:
         identity = self._recent(sample)
@@ -131,7 +135,7 @@ class DiskTier:
             marker.parent.mkdir(exist_ok=True)
             marker.touch()
         self._generation += 1
-        self.sizes[:] = 0
+        self.sizes[:] = self.footprints[:] = 0
 
     def claim(self, sample: int) -> bool:
         """False while someone else is building it."""
@@ -202,7 +206,11 @@ class DiskTier:
         traits = tuple(value.traits if isinstance(value, Picture) else None for value in values.values())
         form = _FORMS[main.header.form] if main.header.form in _FORMS else unpacked(self._data[sample])[0]
         entries.structures[0], entries.tiers[0] = Structure.of(form, tuple(values), traits), Tier.DISK
-        return entries, index is not None or self._recipe.index is None
+        is_complete = index is not None or self._recipe.index is None
+        pictures = (value for value in values.values() if isinstance(value, Picture))
+        sizes = (aligned(p.traits.channels * math.prod(p.extent) * p.format.itemsize) for p in pictures)
+        self.footprints[sample] = is_complete * max(1, sum(sizes))
+        return entries, is_complete
 
     def _join_index(self, index: _Opened, values: dict[Key, Any], images: dict[Key, _StoredImage]) -> bool:
         fields = dict(index.header.values)
