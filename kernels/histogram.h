@@ -46,7 +46,8 @@ template <int Bins, class Binner, class Out, class In> struct Tally : NothingToM
 };
 
 // Adds up the histograms of `parts`, `stride` apart. Returns a function: the count up to and including a bin.
-template <int Bins> BOTH auto cumulated(const u32* counts, int parts, int stride, u64* memory, int worker, int workers) {
+template <int Bins>
+BOTH auto cumulated(const u32* counts, int parts, int stride, u64* memory, int worker, int workers) {
   constexpr int CHUNK = 64;
   u64 *within = memory, *before = memory + Bins;
   for (int b = worker; b < Bins; b += workers) within[b] = 0;
@@ -88,7 +89,9 @@ template <class Sought> struct NextDigit {
     return [a = bits(0), b = bits(1), c = bits(2), d = bits(3), known = known, shift = shift](float x) {
       u32 key = sorting_key(x), high = key & known;
       int histogram = high == d ? 3 : -1;
-      histogram = high == c ? 2 : histogram, histogram = high == b ? 1 : histogram, histogram = high == a ? 0 : histogram;
+      histogram = high == c ? 2 : histogram;
+      histogram = high == b ? 1 : histogram;
+      histogram = high == a ? 0 : histogram;
       return histogram < 0 ? -1 : histogram * DIGITS + (int)((key & ~known) >> shift);
     };
   }
@@ -109,11 +112,13 @@ template <class Digit, class Counts, class Out> struct FindDigit : NothingToMerg
     int histogram = 0;
     if (digit.known)
       for (key = keys[k]; keys[histogram].bits != key.bits;) histogram++;
-    const u32* first = counts.template as<const u32>(bases) + ((i64)group * counted_parts * SOUGHT_RANKS + histogram) * DIGITS;
-    auto up_to = cumulated<DIGITS>(first, counted_parts, SOUGHT_RANKS * DIGITS, memory, worker, workers);
+    constexpr int STRIDE = SOUGHT_RANKS * DIGITS;
+    const u32* first = counts.template as<const u32>(bases) + (i64)group * counted_parts * STRIDE + histogram * DIGITS;
+    auto up_to = cumulated<DIGITS>(first, counted_parts, STRIDE, memory, worker, workers);
+    SoughtKey* next = out.template as<SoughtKey>(bases) + group * SOUGHT_RANKS + k;
     for (int b = worker; b < DIGITS; b += workers)
       if (up_to(b - 1) <= key.rank && key.rank < up_to(b))
-        out.template as<SoughtKey>(bases)[group * SOUGHT_RANKS + k] = {key.rank - up_to(b - 1), key.bits | b * 1ull << digit.shift};
+        *next = {key.rank - up_to(b - 1), key.bits | (u64)b << digit.shift};
     return 0;
   }
 
@@ -191,7 +196,8 @@ template <class Binner, class Levels> struct Equalize {
   BOTH auto bind(Bases bases, int) const {
     typename Binner::Edge low, width;
     bins.range(bases, low, width);
-    return [low = (float)low, width = (float)width, count = bins.count, table = levels.template as<const float>(bases)](float x) {
+    const float* table = levels.template as<const float>(bases);
+    return [table, low = (float)low, width = (float)width, count = bins.count](float x) {
       return between_levels(table, count, (x - low) / width - 0.5f);
     };
   }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from gpuload.core.dtypes import WIDE
 from gpuload.primitives.structs import Array, Pointer, Struct, i32
@@ -81,16 +82,13 @@ def audit(volume: Volume) -> Audit:
 
 
 def require_finite(volume: Volume, not_finite: Array) -> None:
-    volume.require(
-        not_finite == 0,
-        lambda row: (
-            f"{not_finite[row]:.0f} of its voxels are NaN or infinite. "
-            f"Put SignalFillEmptyd(keys={volume.key!r}) right after loading, or repair the file."
-            if volume.key is not None
-            else f"{not_finite[row]:.0f} of its voxels are NaN or infinite. Put SignalFillEmpty() "
-            "(SignalFillEmptyd for dicts) right after loading, or repair the file."
-        ),
-    )
+    mend = "SignalFillEmpty() (SignalFillEmptyd for dicts)"
+    if volume.key is not None:
+        mend = f"SignalFillEmptyd(keys={volume.key!r})"
+    advice = f"Put {mend} right after loading, or repair the file."
+    if volume.dtype == torch.float16:
+        advice += " Values beyond 65504 become infinite in float16, so scale them before the cast."
+    volume.require(not_finite == 0, lambda row: f"{not_finite[row]:.0f} of its voxels are NaN or infinite. {advice}")
 
 
 def sound(volume: Volume) -> Volume:

@@ -12,6 +12,8 @@ from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import Interval, Sizes, as_tuple, is_number, pair, size_or_own, whole_numbers
 from gpuload.transforms.base import DictForm, RandomTransform
 
+_BOXES_AT_A_TIME = 8  # padded with empty ones, so that the host tests them in whole vectors
+
 
 def _check_boxes(step: RandCoarseDropout | RandCoarseShuffle) -> None:
     whole_numbers("holes", step.holes, least=1)
@@ -31,12 +33,15 @@ def _boxes(volume: Volume, step: RandCoarseDropout | RandCoarseShuffle) -> tuple
             lambda row: f"spatial_size {smallest[:, row].tolist()} exceeds max_spatial_size {largest[:, row].tolist()}",
         )
     count = draws.integers("count", int(step.holes), most)[0]
-    starts, sizes = np.zeros((most, 3, len(count)), np.int32), np.ones((most, 3, len(count)), np.int32)
-    start, size = starts[:, 3 - volume.ndim :], sizes[:, 3 - volume.ndim :]
-    for axis, length in enumerate(volume.shape):
-        size[:, axis] = np.minimum(draws.integers(f"size {axis}", smallest[axis], largest[axis], most), length)
-        start[:, axis] = draws.integers(f"start {axis}", 0, length - size[:, axis], most)
-    boxes = Struct("HoleBoxes", most, count=i32(count), start=starts, size=sizes)
+    starts, sizes = np.zeros((2, -(-most // _BOXES_AT_A_TIME) * _BOXES_AT_A_TIME, 3, len(count)), np.int32)
+    sizes[:most] = 1
+    start, size = starts[:most, 3 - volume.ndim :], sizes[:most, 3 - volume.ndim :]
+    shares = draws.uniform("size", count=size[..., 0].size).reshape(size.shape)
+    for box, share in enumerate(shares):  # as in MONAI, no box is smaller than the one before
+        smallest = smallest + (share * (largest - smallest + 1)).astype(np.int64)
+        size[box] = np.minimum(smallest, volume.shape)
+    start[:] = draws.uniform("start", count=size[..., 0].size).reshape(size.shape) * (volume.shape - size + 1)
+    boxes = Struct("HoleBoxes", len(starts), count=i32(count), start=starts.swapaxes(0, 1), size=sizes.swapaxes(0, 1))
     return volume.noted(count=count, start=start, size=size), boxes
 
 
@@ -85,7 +90,7 @@ class RandCoarseShuffle(RandomTransform):
 
     def apply(self, volume: Volume) -> Volume:
         volume, boxes = _boxes(volume, self)
-        too_large = boxes["size"].prod(axis=1, dtype=np.int64).max(axis=0) >= 2**31
+        too_large = boxes["size"].prod(axis=0, dtype=np.int64).max(axis=0) >= 2**31
         volume.require(~too_large, lambda _: "a box to shuffle must hold fewer than 2^31 voxels")
         volume, index = gatherable(volume)
         seed = u32(volume.scope.draws.bits(f"order {volume.key}")[0] >> np.uint64(32))
