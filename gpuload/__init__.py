@@ -9,7 +9,10 @@ from gpuload.data.loader import DataLoader
 from gpuload.data.partition import partition_dataset
 from gpuload.data.persistent import LMDBDataset, PersistentDataset
 from gpuload.data.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
+from gpuload.data.restore import restore
 from gpuload.data.seeding import set_determinism
+from gpuload.data.verify import verify
+from gpuload.data.wrap import wrap
 from gpuload.io import datalist, load_decathlon_datalist, read
 from gpuload.primitives.tags import metadata
 from gpuload.profiling import profile
@@ -37,6 +40,9 @@ __all__ = [
     "partition_dataset",
     "profile",
     "read",
+    "restore",
     "set_determinism",
     "transforms",
+    "verify",
+    "wrap",
 ]

@@ -163,7 +163,11 @@ class _Digest:
             self.text(shown)
         else:
             slots = [name for base in type(value).__mro__ for name in np.atleast_1d(vars(base).get("__slots__", ()))]
-            self._each((getattr(value, "__name__", None), getattr(value, "__dict__", None)))
+            held = getattr(value, "__dict__", None)
+            if held and any(base.__module__.startswith("monai.") for base in type(value).__mro__):
+                scratch = ("_tracing", "filenames") if _is_library(type(value).__module__) else ("_tracing",)
+                held = {name: inner for name, inner in held.items() if name not in scratch}  # left by the last call
+            self._each((getattr(value, "__name__", None), held))
             self._each(getattr(value, name, None) for name in slots if not name.startswith("__"))
 
 

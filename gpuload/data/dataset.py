@@ -24,7 +24,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, Size
 from gpuload.engine.control import Cache
 from gpuload.engine.delivery import Delivery, Metadata
-from gpuload.engine.feed import with_entries
+from gpuload.engine.gathering import with_entries
 from gpuload.engine.options import Options
 from gpuload.engine.schedule import Span
 from gpuload.engine.tail import Tail
@@ -38,8 +38,8 @@ OnError = Literal["raise", "skip"]
 Folder = str | os.PathLike[str]
 
 
-def _split(transform: Callables) -> Split:
-    recipe = adopt(transform)
+def _split(transform: Callables, data: Sequence[Any]) -> Split:
+    recipe = adopt(transform, data)
     return Split.of(recipe if type(recipe) is Compose else Compose(recipe, lazy=None))
 
 
@@ -69,7 +69,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
         self._data, self._transform = data, transform
         options.capacity = self._capacity()
-        self.cache = Cache(_snapshot(data), _split(transform), options)
+        self.cache = Cache(_snapshot(data), _split(transform, data), options)
 
     def _capacity(self) -> int:
         return 0
@@ -95,7 +95,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @transform.setter
     def transform(self, transform: Callables) -> None:
         self._transform = transform
-        self.cache.replace(self.cache.data, _split(transform))
+        self.cache.replace(self.cache.data, _split(transform, self.cache.data))
 
     @property
     def plan(self) -> Plan:

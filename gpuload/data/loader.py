@@ -3,83 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import BatchSampler, Subset
 
-from gpuload.core.draws import derive
+from gpuload import adapters
+from gpuload.adapters.watch import Watch
+from gpuload.backend import DeviceLike, check_device
 from gpuload.core.figures import PathLike
+from gpuload.core.sizes import Budget, Size
 from gpuload.data.collate import list_data_collate
-from gpuload.data.dataset import Dataset
-from gpuload.data.preview import preview_samples
-from gpuload.data.sharding import Shard, own_share, rank_and_world
-from gpuload.engine.control import Cache
-from gpuload.engine.delivery import Delivery, Metadata
-from gpuload.engine.feed import Feed, Supply, Workers
-from gpuload.engine.schedule import GivenSchedule, OwnSchedule, Schedule
-from gpuload.engine.tail import Tail
-from gpuload.plan.report import Plan
-from gpuload.primitives.structs import Array
+from gpuload.data.dataset import Dataset, Folder
+from gpuload.data.order import EpochSampler, Order, below_subsets
+from gpuload.data.preview import draw_batches, generators_seeded
+from gpuload.data.route import Route, Threads
+from gpuload.data.routing import Request, Wishes, route_for
+from gpuload.data.sharding import SameListCheck, Shard
+from gpuload.engine.delivery import Metadata
 from gpuload.transforms.arguments import is_number, require, whole_numbers
 from gpuload.transforms.base import torch_seed
-
-
-class EpochSampler:
-    """A loader's own order, for trainers that look for `loader.sampler`. Iterating shows the next epoch's indices."""
-
-    def __init__(self, dataset: Any, shuffle: bool, shard: Shard, seed: Callable[[], int]) -> None:
-        self.dataset, self.shuffle, self.shard = dataset, shuffle, shard
-        self.epoch = 0
-        self._draw_seed = seed
-        self._seed: int | None = None
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = int(epoch)
-
-    @property
-    def seed(self) -> int:
-        """Drawn at first use, as torch does."""
-        if self._seed is None:
-            self._seed = self._draw_seed()
-        return self._seed
-
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        self._seed = seed
-
-    @property
-    def key(self) -> int:
-        return int(derive(self.seed % 2**64, rank_and_world()[0])[0])
-
-    def share(self) -> Array:
-        return own_share(np.arange(len(self.dataset)), self.shard)
-
-    def __len__(self) -> int:
-        return len(self.share()) if self.shard else len(self.dataset)
-
-    def __iter__(self) -> Iterator[int]:
-        schedule = OwnSchedule(self.share(), self.key, 1, self.shuffle, False)
-        yield from schedule.samples[schedule.orders(self.epoch, self.epoch + 1)[0]].tolist()
-
-
-def _first(items: list[Any]) -> Any:
-    return items[0]
-
-
-def _unwrapped(dataset: Any) -> tuple[Any, Array]:
-    """The dataset below any Subsets, and the index in it of each sample."""
-    if type(dataset) is not Subset:
-        return dataset, np.arange(len(dataset))
-    base, samples = _unwrapped(dataset.dataset)
-    return base, samples[np.asarray(dataset.indices, np.int64)]
+from gpuload.transforms.compose import Callables
 
 
 class DataLoader:
-    """Yields batches on the dataset's device, ready on the caller's current stream. See docs/loader.md."""
+    """Yields batches on the device, ready on the caller's current stream. See docs/loader.md.
+
+    The options from `vram_budget` on are for datasets that are not gpuload's, as in `wrap`.
+    """
+
+    # The torch loader that `wrap` was given.
+    original: Any = None
 
     def __init__(
         self,
@@ -100,8 +56,14 @@ class DataLoader:
         persistent_workers: bool = False,
         seed: int | None = None,
         shard: Shard = False,
-        meta: bool | Metadata = False,
+        meta: bool | Metadata | None = None,
         output_device: torch.device | str | None = None,
+        vram_budget: Size | None = None,
+        host_budget: Size | None = None,
+        cache_dir: Folder | None = None,
+        device: DeviceLike = None,
+        cache: bool | None = None,
+        transform: Callables = None,
     ) -> None:
         whole_numbers("batch_size", batch_size, least=1, optional=True)
         whole_numbers("num_workers", num_workers, least=0)
@@ -115,145 +77,138 @@ class DataLoader:
         if batch_sampler is not None:
             alone = batch_size == 1 and not shuffle and sampler is None and not drop_last
             require(alone, "a batch_sampler does not go with batch_size, shuffle, sampler or drop_last")
-        self._is_given = sampler is not None or batch_sampler is not None
-        require(not (shard and self._is_given), "shard chooses each rank's samples, so it does not go with a sampler")
-        if not isinstance(_unwrapped(dataset)[0], Dataset):
-            raise TypeError(f"dataset must be one of gpuload's, or a Subset of one, got {type(dataset).__name__}")
+        is_given = sampler is not None or batch_sampler is not None
+        require(not (shard and is_given), "shard chooses each rank's samples, so it does not go with a sampler")
+        _check_dataset(dataset, is_ordered=bool(shuffle or shard or is_given))
+        self.wishes = Wishes(vram_budget, host_budget, cache_dir, device, cache, transform, meta, output_device)
+        _check_wishes(self.wishes)
 
         self.dataset, self.batch_size = dataset, None if batch_sampler is not None else batch_size
-        self.num_workers, self.collate_fn, self.pin_memory = num_workers, collate_fn or list_data_collate, pin_memory
-        self.drop_last, self.timeout, self.worker_init_fn, self.generator = (
-            drop_last,
-            timeout,
-            worker_init_fn,
-            generator,
-        )
+        self.num_workers, self.pin_memory, self.drop_last, self.timeout = num_workers, pin_memory, drop_last, timeout
+        self.worker_init_fn, self.generator = worker_init_fn, generator
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
-        drawn = partial(torch_seed, generator) if generator else _unwrapped(dataset)[0].next_seed
-        self._own = EpochSampler(dataset, bool(shuffle), shard, drawn)
+        self._collate_fn, self._is_batched = collate_fn, batch_size is not None
+        self.collate_fn = collate_fn or list_data_collate
+
+        base = below_subsets(dataset)
+        drawn = base.next_seed if isinstance(base, Dataset) and generator is None else partial(torch_seed, generator)
+        own = EpochSampler(dataset, bool(shuffle), shard, drawn)
         if seed is not None:
-            self._own.seed = int(seed)
-        self.sampler: Any = self._own if sampler is None else sampler
-        self.batch_sampler: Any = batch_sampler
-        if batch_sampler is None:
-            self.batch_sampler = BatchSampler(self.sampler, int(batch_size or 1), drop_last)
+            own.seed = int(seed)
+        self._order = Order(own, batch_size, drop_last, sampler, batch_sampler)
+        self.sampler: Any = self._order.sampler
+        self.batch_sampler: Any = self._order.batch_sampler
+        self._needs_init = worker_init_fn is not None and isinstance(base, Dataset) and self.original is None
+        self._same_list = SameListCheck(dataset) if shard else None
+        self._route, self._watch = self._routed()
 
-        custom = None if collate_fn is list_data_collate else collate_fn
-        if batch_size is None:
-            custom = _first if collate_fn is None else lambda items: collate_fn(items[0])
-        metadata = meta if isinstance(meta, Metadata) else Metadata() if meta else None
-        place = None if output_device is None else torch.device(output_device)
-        self._delivery = Delivery(custom, metadata, place, pin_memory)
-        self._samplers_epoch: Any = self._epoch_of_sampler()
-        self._resume: tuple[int, int] | None = None
-        self._progress: tuple[int, int] | None = None
-        self._needs_init = worker_init_fn is not None
-        self._running: tuple[Any, Supply, Schedule, Workers | None] | None = None
+    def _torch_loader(self) -> Any:
+        """What reads the dataset where gpuload cannot."""
+        if self.original is not None:
+            return self.original
+        names = ["num_workers", "drop_last", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers"]
+        options = {name: getattr(self, name) for name in names} | {"collate_fn": self._collate_fn}
+        options["batch_size"] = self._order.batch_size if self._is_batched else None
+        if not self.num_workers:
+            options |= {"timeout": 0, "prefetch_factor": None, "persistent_workers": False}
+        usual = adapters.loader_defaults(below_subsets(self.dataset), self._is_batched)
+        return torch.utils.data.DataLoader(self.dataset, **options | {k: options[k] or v for k, v in usual.items()})
+
+    def _request(self) -> Request:
+        threads = Threads(self.num_workers, self.prefetch_factor or 2, self.timeout or None, self.persistent_workers)
+        given = self._collate_fn, self._is_batched, self.pin_memory, threads, self.num_workers
+        return Request(self.dataset, self.wishes, self._torch_loader, *given)
+
+    def _routed(self) -> tuple[Route, Watch | None]:
+        route, sources = route_for(self._request())
+        return route, Watch(self.dataset, sources) if sources else None
+
+    def _current_route(self) -> Route:
+        """A dataset that was translated may have been given another list or recipe since."""
+        if self._watch is not None and self._watch.has_changed():
+            self._route.close()
+            self._route, self._watch = self._routed()
+        return self._route
 
     @property
-    def cache(self) -> Cache:
-        cache: Cache = _unwrapped(self.dataset)[0].cache
-        return cache
+    def cache(self) -> Any:
+        return self._current_route().cache
 
     @property
-    def plan(self) -> Plan:
-        return Plan(self.cache.split, partial(self.cache.rehearse, meta=self._delivery.metadata is not None))
+    def plan(self) -> Any:
+        return self._current_route().plan
 
     def preview(
         self, path: PathLike = "preview.png", *, count: int = 6, seed: int = 0, channel: int | None = None
     ) -> Path:
         """Saves a picture of `count` augmented patches. The loader's epoch, draws and cache stay as they are."""
-        return preview_samples(self.cache, _unwrapped(self.dataset)[1], path, count, seed, channel)
+        route = self._current_route()
+        if (saved := route.preview(path, count, seed, channel)) is not None:
+            return saved
+        is_indexed = hasattr(self.dataset, "__len__")
+        order = Order(EpochSampler(self.dataset, is_indexed, False, partial(int, seed)), self.batch_size, False)
+        with generators_seeded(seed), closing(route.batches(order, 0, 0)) as batches:
+            return draw_batches((made.pop() for made in batches), path, count, channel)
 
     def __len__(self) -> int:
-        return len(self.batch_sampler)
-
-    def _user_sampler(self) -> Any:
-        """The one that has epochs, if any."""
-        candidates = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
-        return next((s for s in candidates if hasattr(s, "set_epoch") and s is not self._own), None)
-
-    def _epoch_of_sampler(self) -> Any:
-        return getattr(self._user_sampler(), "epoch", None)
+        return self._route.length(self._order)
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the next pass. Otherwise the loader counts on by itself."""
-        self._own.set_epoch(epoch)
-        self._progress = None
-        if (sampler := self._user_sampler()) is not None:
-            sampler.set_epoch(epoch)
+        self._order.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
-        epoch, batch = self._resume or self._progress or (self._own.epoch, 0)
-        return {"seed": self._own.seed, "epoch": epoch, "batch": batch}
+        return self._order.state()
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """The next pass goes on where the saved one stood."""
-        self.set_epoch(state["epoch"])
-        self._own.seed, self._resume = int(state["seed"]), (int(state["epoch"]), int(state["batch"]))
+        self._order.load(state)
 
     def close(self) -> None:
-        """Stops the threads, and lets go of batches planned ahead. The cache stays with the dataset."""
-        if self._running is not None:
-            self._running[1].close()
-        self._running = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None}
+        """Stops the threads and workers, and lets go of batches planned ahead. The cache stays."""
+        self._route.close()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens until the first batch is asked for: trainers probe, and set the epoch late.
-        supply, schedule, workers = self._supply()
-        if (theirs := self._epoch_of_sampler()) != self._samplers_epoch:
-            self._own.epoch = self._samplers_epoch = theirs
-        epoch, resume, self._resume = self._own.epoch, self._resume, None
-        self._own.epoch += 1
-        first, end = 0, None
-        if isinstance(schedule, OwnSchedule) and not self._is_given:
-            first, end = epoch * schedule.length, (epoch + 1) * schedule.length
-        else:
-            schedule = GivenSchedule(schedule.samples, schedule.key, epoch, self.batch_sampler)
-        length = end - first if end is not None else _length_if_any(self.batch_sampler)
-        tick = first + (resume[1] if resume is not None and resume[0] == epoch else 0)
-        feed = Feed(supply, schedule, end, workers)
+        order, route, length = self._order, self._start(), None
+        with suppress(TypeError):
+            length = route.length(order)
+        epoch, done = order.begin()
+        batches = route.batches(order, epoch, done)
         try:
-            while (end is None or tick < end) and (made := feed.batch(tick)) is not None:
-                tick += 1
-                self._progress = None if tick - first == length else (epoch, tick - first)
-                yield made.pop()  # and keep no reference, so that a dropped batch's memory serves the next
-            self._progress = None
+            for made in batches:
+                done += 1
+                order.progress = None if done == length else (epoch, done)
+                yield made.pop()
+            order.progress = None
         finally:
-            feed.close()
+            batches.close()
 
-    def _supply(self) -> tuple[Supply, Schedule, Workers | None]:
-        """Made anew only when the dataset, the seed or the ranks have changed."""
+    def _start(self) -> Route:
         if self._needs_init and self.worker_init_fn is not None:
             self.worker_init_fn(0)
             self._needs_init = False
-        base = self.dataset
-        while type(base) is Subset:
-            base = base.dataset
-        engine = base.cache.engine
-        basis = engine, self._own.seed, rank_and_world(), len(self.dataset)
-        if self._running is None or self._running[0] != basis:
-            samples = _unwrapped(self.dataset)[1][self._own.share()]
-            threads = self.num_workers or engine.workers
-            engine.check_files(samples)
-            if engine.options.fills_first and not self._is_split_by_sampler():
-                engine.fill(samples, engine.options.workers or threads)
-            tail = Tail(engine.split, engine.setting, self._delivery, threads)
-            supply = Supply(engine, tail, threads, self.prefetch_factor or 2, self.timeout or None)
-            schedule = OwnSchedule(samples, self._own.key, self.batch_size or 1, self._own.shuffle, self.drop_last)
-            self._running = basis, supply, schedule, Workers(threads) if self.persistent_workers else None
-        return self._running[1:]
-
-    def _is_split_by_sampler(self) -> bool:
-        """A rank that reads only a part of each epoch fills its cache as it goes, and not with everything first."""
-        return getattr(self._user_sampler(), "num_replicas", 1) > 1
+        if self._same_list is not None:
+            self._same_list.run()
+        route = self._current_route()
+        route.prepare(self._order)
+        return route
 
 
-def _length_if_any(batches: Any) -> int | None:
-    try:
-        return len(batches)
-    except TypeError:
-        return None
+def _check_dataset(dataset: Any, is_ordered: bool) -> None:
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        require(not is_ordered, "an iterable dataset has its own order, so it takes no shuffle, sampler or shard")
+    elif isinstance(dataset, str | bytes | dict) or not (
+        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    ):
+        raise TypeError(f"dataset must have __getitem__ and __len__, or be iterable, got {type(dataset).__name__}")
+
+
+def _check_wishes(wishes: Wishes) -> None:
+    for name in wishes.given("vram_budget host_budget"):
+        Budget.parse(getattr(wishes, name), name)
+    check_device(wishes.device)
+    check_device(wishes.output_device)
+    require(wishes.cache in (None, True, False), f"cache must be True, False or None, got {wishes.cache!r}")
+    is_sound = wishes.meta in (None, True, False) or isinstance(wishes.meta, Metadata)
+    require(is_sound, f"meta must be True, False or None, got {wishes.meta!r}")

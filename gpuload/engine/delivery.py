@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from gpuload.backend import Device
 from gpuload.primitives.collate import batch_form, collate, collate_values, map_tensors, unequal_shapes
+from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, packed, unpacked
 from gpuload.primitives.output import Output, Tensors, Written
 from gpuload.primitives.structs import Array
@@ -24,12 +25,15 @@ _NUMBERS = (int, float, bool, np.generic)
 class Metadata:
     """Adds each image's affine and source to what is handed out, for `meta=True`."""
 
-    def item(self, sample: Sample) -> Any:
+    def item(self, sample: Sample, crop: int = 0) -> Any:
+        """`crop` counts the crops of one sample."""
         return tagged(sample)
 
     def batch(self, batch: Any, known: Mapping[Key, Sequence[Known]]) -> Any:
         form, values = unpacked(batch)
         for key, rows in known.items():
+            if not rows[0].traits.tracked:
+                continue
             tag(values[key], rows)
             if form is dict:
                 origins = [row.meta.origin for row in rows]
@@ -51,7 +55,7 @@ class Delivery:
         """One for each sample that was asked for: its item, or the list of its crops."""
         dress = (self.metadata or Metadata()).item
         families = (list(family) for _, family in groupby(samples, lambda sample: sample.slot))
-        return [list(map(dress, family)) if family[0].is_crop else dress(family[0]) for family in families]
+        return [list(map(dress, family, count())) if family[0].is_crop else dress(family[0]) for family in families]
 
     def sent(self, batch: Any) -> Any:
         place = self.output_device
@@ -63,7 +67,29 @@ class Delivery:
 
 
 def on_device(batch: Any, device: Device) -> Any:
-    return map_tensors(batch, lambda t: t if t.is_cuda else device.upload(t)) if device.is_gpu else batch
+    if not device.is_gpu:
+        return batch
+    if type(batch) is dict:
+        return {key: value if _stays_on_host(key) else on_device(value, device) for key, value in batch.items()}
+    return map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else device.upload(tensor))
+
+
+def _stays_on_host(key: Key) -> bool:
+    """A file's header is for code that reads it on the CPU."""
+    return isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
+
+
+class KnownRows(Sequence[Known]):
+    """What is known of the rows of one image in a batch. It costs nothing for each row until that is asked for."""
+
+    def __init__(self, image: Written, rows: range) -> None:
+        self._history, self._traits, self._rows = image.history, image.traits, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Known(Provenance(self._history, self._rows[index]), self._traits)
 
 
 def collate_samples(samples: Sequence[Sample], setting: Setting) -> Any:
@@ -73,9 +99,8 @@ def collate_samples(samples: Sequence[Sample], setting: Setting) -> Any:
 
     form, values = unpacked(collate([sample.item for sample in samples], name))
     sent = {key for key, known in samples[0].known.items() if known.traits.deliver not in (None, "numpy")}
-    return packed(
-        form, {key: value if key in sent else on_device(value, setting.device) for key, value in values.items()}
-    )
+    moved = on_device({key: value for key, value in values.items() if key not in sent}, setting.device)
+    return packed(form, {**values, **moved})
 
 
 class Collator:
@@ -84,7 +109,7 @@ class Collator:
     def __init__(self, output: Output) -> None:
         self._form = batch_form(output.form)
         self._getters = [
-            (key, _image(key, value, output.starts) if isinstance(value, Written) else _other(value, output))
+            (key, _image(key, value, output.starts) if isinstance(value, Written) else _other(key, value, output))
             for key, value in output.values.items()
         ]
 
@@ -109,7 +134,7 @@ def _image(key: Key, image: Written, starts: list[int]) -> Callable[[Tensors, in
     return get
 
 
-def _other(values: Array, output: Output) -> Callable[[Tensors, int], Any]:
+def _other(key: Key, values: Array, output: Output) -> Callable[[Tensors, int], Any]:
     starts, device = output.starts, output.program.device
     types, first = set(map(type, values)), values[0]
     if types == {str}:
@@ -122,4 +147,6 @@ def _other(values: Array, output: Output) -> Callable[[Tensors, int], Any]:
         stacked = np.array(values.tolist()) if alike else None
     if stacked is not None and stacked.dtype != object:
         return lambda _, batch: device.upload(torch.from_numpy(stacked[starts[batch] : starts[batch + 1]].copy()))
-    return lambda _, batch: on_device(collate_values(values[starts[batch] : starts[batch + 1]].tolist()), device)
+    return lambda _, batch: on_device(
+        {key: collate_values(values[starts[batch] : starts[batch + 1]].tolist())}, device
+    )[key]

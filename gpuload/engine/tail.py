@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuload.cache.entries import Entries, Structure, Tier
 from gpuload.core.stages import stage
-from gpuload.engine.delivery import Collator, Delivery, collate_samples, on_device
+from gpuload.engine.delivery import Collator, Delivery, KnownRows, collate_samples, on_device
 from gpuload.engine.schedule import Span
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
@@ -90,19 +90,21 @@ class Tail:
 
     def batch_now(self, span: Span, entries: Entries) -> Any:
         traces = self._traces_now(span, entries)
-        return self._continue(samples_of(traces)) if self.split.rest else self._of_traces(traces)
+        return self.finish(samples_of(traces)) if self.split.rest else self._of_traces(traces)
 
     def batch(self, output: Output, collator: Collator | None, index: int) -> Any:
         tensors = output.run(index)
         if self.split.rest:
-            return self._continue(output.samples(tensors, index))
+            return self.finish(output.samples(tensors, index))
         return self._of_output(output, collator, tensors, index)
 
     def collator(self, output: Output) -> Collator | None:
         return Collator(output) if self.delivery.collate_fn is None and Collator.serves(output) else None
 
-    def _continue(self, samples: list[Sample]) -> Any:
-        rest = self.split.rest
+    def finish(self, samples: list[Sample]) -> Any:
+        """The batch of samples that have been through the planned steps."""
+        if not (rest := self.split.rest):
+            return self._of_samples(samples)
         if rest[-1].step.lowers or self._may_hold_nan(samples):
             return self._of_traces(trace_samples(samples, [*rest, _LAST], self.setting, self._threads))
         return self._of_samples(run_samples(samples, rest, self.setting, self._threads))
@@ -120,7 +122,7 @@ class Tail:
         if self.delivery.metadata is None and not self.split.closing:
             return self.delivery.sent(batch)
         rows = range(*output.starts[index : index + 2])
-        known = [output.known_of(row) for row in rows] if self.delivery.metadata else []
+        known = {key: KnownRows(image, rows) for key, image in output.images.items()}
         return self._finish(batch, known, int(output.rows.sample[rows.start]))
 
     def _of_samples(self, samples: list[Sample]) -> Any:
@@ -128,24 +130,22 @@ class Tail:
             raise ValueError("the recipe left no sample of this batch")
         if self.delivery.collate_fn is None:
             batch = collate_samples(samples, self.setting)
-            return self._finish(batch, [sample.known for sample in samples], samples[0].sample)
+            shared = [key for key in samples[0].known if all(key in sample.known for sample in samples)]
+            return self._finish(batch, {key: [s.known[key] for s in samples] for key in shared}, samples[0].sample)
         batch = self.delivery.collate_fn(self.delivery.items(samples))
-        return self._finish(on_device(batch, self.setting.device), [], samples[0].sample)
+        return self._finish(on_device(batch, self.setting.device), None, samples[0].sample)
 
-    def _finish(self, batch: Any, known: Sequence[Any], sample: int) -> Any:
+    def _finish(self, batch: Any, known: Mapping[Key, Sequence[Known]] | None, sample: int) -> Any:
         for _, step, _ in self.split.closing:
             assert isinstance(step, OwnStep)
             batch = step.call_on_batch(batch, lambda: f"the batch with {self.setting.describe(sample)}")
         batch = self.delivery.sent(batch)
-        if self.delivery.metadata is None or not known:
+        if self.delivery.metadata is None or known is None:
             return batch
         values = unpacked(batch)[1]
-        by_key: dict[Key, list[Known]] = {
-            key: [row[key] for row in known]
-            for key, first in known[0].items()
-            if first.traits.tracked and hasattr(values.get(key), "is_cuda") and all(key in row for row in known)
-        }
-        return self.delivery.metadata.batch(batch, by_key)
+        return self.delivery.metadata.batch(
+            batch, {k: v for k, v in known.items() if hasattr(values.get(k), "is_cuda")}
+        )
 
 
 class Block:

@@ -1,0 +1,125 @@
+"""Finds out what a user's own Dataset does, by calling a copy of it with a stand-in for its Compose."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pickle
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuload.adapters import has_monai
+from gpuload.adapters.origins import Unclear
+from gpuload.adapters.source import Source
+from gpuload.primitives.items import Key, unpacked
+from gpuload.transforms.compose import Compose
+
+_MOST_LABEL_VALUES = 1024
+
+
+def _sealed(touches: list[str]) -> Any:
+    """A result that can be handed on, and notes any attempt to look at it. Even isinstance does that."""
+
+    class Sealed:
+        def __getattribute__(self, name: str) -> Any:
+            touches.append(name)
+            raise AttributeError(name)
+
+        def _compared(self, *_: Any) -> Any:
+            touches.append("a comparison")
+            return NotImplemented
+
+        __bool__ = __eq__ = __ne__ = __repr__ = _compared
+
+    return Sealed()
+
+
+class _StandIn:
+    def __init__(self) -> None:
+        self.calls: list[Any] = []
+        self.touches: list[str] = []
+        self.result = _sealed(self.touches)
+
+    def __call__(self, given: Any) -> Any:
+        self.calls.append(given)
+        return self.result
+
+
+def _is_label(value: Any) -> bool:
+    if type(value) in (np.ndarray, torch.Tensor):
+        return bool(value.ndim <= 1 and value.reshape(-1).shape[0] <= _MOST_LABEL_VALUES)
+    if type(value) in (list, tuple):
+        return all(map(_is_label, value))
+    return value is None or isinstance(value, str | int | float | np.generic | os.PathLike)
+
+
+def _names_files(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_label, value.values())) and any(map(_names_files, value.values()))
+    return isinstance(value, str | os.PathLike)
+
+
+def generator_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def _read(twin: Any, stand_in: _StandIn, index: int) -> tuple[Any, Key, Any]:
+    """The form of the item, the key of the Compose's result in it, and the item with the Compose's input there."""
+    stand_in.calls.clear()
+    try:
+        item = twin[index]
+    except Exception as error:
+        raise Unclear(f"its __getitem__ does more than call its Compose ({type(error).__name__})") from None
+    if stand_in.touches or len(stand_in.calls) != 1 or not _names_files(stand_in.calls[0]):
+        raise Unclear("its __getitem__ does more than call its Compose on a file's name")
+    if item is stand_in.result:
+        return None, None, copy.copy(stand_in.calls[0])
+    form, values = unpacked(item)
+    keys = [key for key, value in values.items() if value is stand_in.result]
+    rest = (value for value in values.values() if value is not stand_in.result)
+    is_clear = type(item) in (dict, tuple) and len(keys) == 1 and not isinstance(stand_in.calls[0], Mapping)
+    if not (is_clear and all(map(_is_label, rest))):
+        raise Unclear("its items hold more than the result of its Compose and labels")
+    return form, keys[0], {key: stand_in.calls[0] if key == keys[0] else copy.copy(v) for key, v in values.items()}
+
+
+def alike(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, dict | list | tuple):
+        mine, theirs = unpacked(first)[1], unpacked(second)[1]
+        return mine.keys() == theirs.keys() and all(alike(value, theirs[key]) for key, value in mine.items())
+    if isinstance(first, np.ndarray | torch.Tensor):
+        return first.shape == second.shape and bool((first == second).all())
+    return bool(first == second)
+
+
+def observed(dataset: Any) -> Source:
+    kinds = (Compose, sys.modules["monai"].transforms.Compose) if has_monai() else (Compose,)
+    held = getattr(dataset, "__dict__", {})
+    names = [name for name, value in held.items() if isinstance(value, kinds)]
+    if len(names) != 1 or not hasattr(dataset, "__len__") or hasattr(dataset, "__getitems__") or not len(dataset):
+        raise Unclear(f"gpuload cannot see what {type(dataset).__name__} does to get an item")
+    recipe, stand_in, twin = held[names[0]], _StandIn(), object.__new__(type(dataset))
+    # Its containers are copied, so that one which memorises items never holds the stand-in's result.
+    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in held.items()})
+    vars(twin)[names[0]] = stand_in
+    before, generators = dict(vars(twin)), generator_states()
+    first, second = ([_read(twin, stand_in, index) for index in range(len(dataset))] for _ in range(2))
+    is_unchanged = before.keys() == vars(twin).keys() and all(vars(twin)[k] is v for k, v in before.items())
+    if generators != generator_states() or not is_unchanged or not alike(first, second):
+        raise Unclear("its __getitem__ draws at random, or keeps state")
+    form, key, _ = first[0]
+    if any(found[:2] != (form, key) for found in first):
+        raise Unclear("its items differ in form")
+    steps = (recipe,)
+    if not isinstance(recipe, Compose):
+        from gpuload.adapters.translate import entries_of
+
+        steps = entries_of(recipe)
+    return Source([item for *_, item in first], {key: steps}, [dataset, recipe], as_tuple=form is tuple)
