@@ -124,9 +124,9 @@ template <class Index, class Boxes, class In> struct ShuffleHoles {
     permute_indices(scrambled(seed + h) + moved.c * 0x9e3779b9u, nx * ny * nz, moved, flat);
     LIVE_LANES(i, moved) {
       int row = whole_quotient(flat[i], nz), plane = whole_quotient(row, ny);
-      x[i] = moves[i] ? x0 + plane : x[i];
-      y[i] = moves[i] ? y0 + row - plane * ny : y[i];
-      z[i] = moves[i] ? z0 + flat[i] - row * nz : z[i];
+      x[i] += moves[i] * (x0 + plane - x[i]);  // a conditional store would keep the host from vectorising
+      y[i] += moves[i] * (y0 + row - plane * ny - y[i]);
+      z[i] += moves[i] * (z0 + flat[i] - row * nz - z[i]);
     }
   }
 };

@@ -69,7 +69,7 @@ class RandCoarseDropout(RandomTransform):
             low, high = (pointwise.per_channel(end(as_tuple(self.fill_value))) for end in (min, max))
         volume, boxes = _boxes(volume, self)
         inside, bits = str(bool(self.dropout_holes)).lower(), pointwise.voxel_bits(volume, f"fill {volume.key}")
-        painter = Struct("FillHoles", inside, costly=True, boxes=boxes, low=low, high=high, bits=bits)
+        painter = Struct("FillHoles", inside, costly=not self.dropout_holes, boxes=boxes, low=low, high=high, bits=bits)
         return pointwise.paint(volume, painter, volume.dtype)
 
 
