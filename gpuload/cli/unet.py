@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 _WIDTHS = (16, 32, 64)
+_BACKGROUND_LOGIT = 3.0
 SIZE_MULTIPLE = 2 ** len(_WIDTHS)
 
 
@@ -27,6 +28,8 @@ class UNet(nn.Module):
         self.up = nn.ModuleList(nn.ConvTranspose3d(fed, width, 2, stride=2) for fed, width in rising)
         self.merge = nn.ModuleList(_convolution(width, width) for _, width in rising)
         self.logits = nn.ConvTranspose3d(_WIDTHS[0], classes, 2, stride=2)
+        # Else the first steps go on learning that background is common, and a small class may never come back.
+        self.logits.bias = nn.Parameter(torch.tensor([_BACKGROUND_LOGIT] + [0.0] * (classes - 1)))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         skips = []
