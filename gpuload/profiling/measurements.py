@@ -14,16 +14,18 @@ from gpuload.engine.control import Cache
 REBUILT = "rebuilt"
 
 
-def cache_of(loader: object) -> Cache | None:
-    """None unless gpuload's own engine makes the batches."""
-    cache = getattr(loader, "cache", None) if isinstance(loader, DataLoader) else None
-    return cache if isinstance(cache, Cache) else None
+def caches_of(loader: object) -> list[Cache]:
+    """Several for a ConcatDataset, and none unless gpuload's own engine makes the batches."""
+    if not isinstance(loader, DataLoader):
+        return []
+    whole = loader.cache
+    return [cache for cache in getattr(whole, "parts", [whole]) if len(cache.data)]
 
 
-def hits_of(loader: object) -> dict[str, int]:
-    if (cache := cache_of(loader)) is None:
+def hits_of(loader: Any) -> dict[str, int]:
+    if not caches_of(loader):
         return {}
-    stats = cache.stats()
+    stats = loader.cache.stats()
     return {"vram": stats.vram_hits, "host": stats.host_hits, "disk": stats.disk_hits, REBUILT: stats.misses}
 
 

@@ -11,7 +11,7 @@ import torch
 from gpuload.backend import check_device
 from gpuload.core import stages
 from gpuload.profiling.clock import Clock
-from gpuload.profiling.measurements import Measurements, Timeline, cache_of, hits_of
+from gpuload.profiling.measurements import Measurements, Timeline, caches_of, hits_of
 from gpuload.profiling.nvml import GpuSampler
 from gpuload.profiling.report import Report
 from gpuload.profiling.stage_times import NEXT, Range, StageTimes
@@ -148,7 +148,8 @@ class Profiled(Generic[Batch]):
         waits = np.maximum(arrived - asked, 0)
         for row, (start, end) in self._shutdowns.items():
             waits[row : row + 1] += times[end] - times[start]
-        is_ours = cache_of(self._loader) is not None
+            asked[row : row + 1] -= times[end] - times[start]
+        is_ours = bool(caches_of(self._loader))
         measured = Measurements(
             Timeline(epochs, asked, waits, np.maximum(done - arrived, 0), samples, sizes),
             gpu=None if self._clock.gpu is None else torch.cuda.get_device_name(self._clock.gpu),

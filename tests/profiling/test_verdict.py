@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import monai
 import pytest
+import torch
 
 import gpuload
 from gpuload import transforms as T
@@ -151,6 +152,19 @@ def test_no_workers(run, time, monkeypatch):
     monkeypatch.setattr(verdict, "cores", lambda: 8)
     report = run(Slow(time, 0.1, num_workers=0), step=0.1)
     assert "try num_workers=8" in report.verdict and "epoch start" not in report.findings
+
+
+def test_a_loader_that_is_only_prefetched_has_no_tiers(run):
+    report = run(gpuload.wrap(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(4, 2)))))
+    assert report.hits == report.stages == {}
+    assert "gpuload only prefetches" in report.verdict
+
+
+def test_the_parts_of_a_concatenation_add_up(run, files):
+    parts = [cached(files[:4], cache_rate=rate).dataset for rate in (1, 0)]
+    report = run(gpuload.DataLoader(torch.utils.data.ConcatDataset(parts), 2))
+    assert report.hits == {"vram": 0, "host": 4, "disk": 0, "rebuilt": 10}  # parts fill as they go
+    assert "71% of samples are rebuilt" in report.verdict
 
 
 def test_a_fill_that_outlasts_the_run(run, time, files):
