@@ -17,7 +17,10 @@ template <class R, class Frame> struct ScaledMap {
   BOTH void locate(Bases, const Line& line, R (*x)[RUN]) const {
     UNROLL for (int d = 0; d < 3; d++) {
       R by = scale[d], before = lead, after = lag;
-      LANES(i, line) x[d][i] = by * ((R)frame.index(d, line.position(d, i)) + before) - after;
+      auto read_at = [&](int position) { return by * ((R)frame.index(d, position) + before) - after; };
+      R first = read_at(line.at[d]);
+      if (line.step[d]) { LANES(i, line) x[d][i] = read_at(line.position(d, i)); }
+      else { LANES(i, line) x[d][i] = first; }
     }
   }
 };

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product as corners_of
 
 import numpy as np
 
-from gpuload.primitives.resample import Sampler, gather, once_if_alike
+from gpuload.primitives.resample import once_if_alike
 from gpuload.primitives.source import EYE, View, viewed
 from gpuload.primitives.structs import Array, Mask, Pointer, Struct, f64, i32
 from gpuload.primitives.volume import Volume
@@ -70,26 +69,14 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     before, extent = volume.on_all_axes(before, 0), volume.on_all_axes(size, 1)
     shift = View(-before)
     moved = volume.moved(extent, shift.as_affine)
-    grows = (moved.extent != volume.extent).any(axis=0)
     # Skipped only where each launch is compiled for its own samples; a planned block keeps one kernel for all draws.
-    if scope.program.immediate and not grows.any():
+    if scope.program.immediate and (moved.extent == volume.extent).all():
         return moved.changed()
-    if PADDINGS[mode] is None:
-        before = before if scope.mask is None else before * scope.mask
-        fill = f64(value if volume.dtype.is_floating_point else int(value))
-        return moved.changed(
-            node=Struct("Window", before=i32(before), size=i32(volume.extent), fill=fill, inner=volume.node)
-        )
-    with scope.only(grows):
-        return replace(pad_every_row(volume, before[3 - volume.ndim :], size, mode), history=moved.history)
-
-
-def pad_every_row(volume: Volume, before: Array, size: Array, mode: str) -> Volume:
-    """As `pad` in a mode that repeats voxels, but with no cheaper branch for the rows that do not grow."""
-    shift, padding = View(-volume.on_all_axes(before, 0)), PADDINGS[mode]
-    assert padding is not None
-    padded = gather(volume, shift.as_affine(), Sampler("Nearest", padding))
-    return padded.moved(volume.on_all_axes(size, 1), shift.as_affine)
+    box = {"before": i32(before if scope.mask is None else before * scope.mask), "size": i32(volume.extent)}
+    if (padding := PADDINGS[mode]) is not None:
+        return moved.changed(node=Struct("Folded", padding, **box, inner=volume.node))
+    fill = f64(value if volume.dtype.is_floating_point else int(value))
+    return moved.changed(node=Struct("Window", **box, fill=fill, inner=volume.node))
 
 
 def window(volume: Volume, start: Array, size: Array, mode: str = "constant", value: float = 0) -> Volume:

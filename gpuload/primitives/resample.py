@@ -79,7 +79,7 @@ def _located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
     return volume.becomes(node)
 
 
-def gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
+def _gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
     """The node alone, for a matrix on all three axes or the volume's own. The caller sets the extent and the record."""
     coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
     locator = Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
@@ -109,16 +109,16 @@ def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, recorded
         if scope.mask is None:  # stored once for all warps that follow
             earlier = earlier._replace(volume=gatherable(earlier.volume)[0])
         merged = earlier.then(on_all_axes(matrix), scope.mask)
-        result = volume.becomes(gather(merged.volume, merged.matrix, sampler).active, unwarped=merged)
+        result = volume.becomes(_gather(merged.volume, merged.matrix, sampler).active, unwarped=merged)
     else:
-        result = gather(volume, matrix, sampler)
+        result = _gather(volume, matrix, sampler)
     voxel_map = matrix if recorded is None else recorded
     return _as_float(result.moved(volume.on_all_axes(shape, 1), lambda: on_all_axes(voxel_map)))
 
 
 def deform(volume: Volume, matrix: Array, field: Volume, sampler: Sampler) -> Volume:
     """Output position p reads matrix @ (p + field[p], 1). No matrix describes that, so the affine stays as it is."""
-    result = gather(_unblended_or_sound(volume, sampler), matrix, sampler, field)
+    result = _gather(_unblended_or_sound(volume, sampler), matrix, sampler, field)
     return _as_float(result.moved(field.extent, None, deformed=True))
 
 

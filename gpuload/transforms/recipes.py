@@ -98,7 +98,7 @@ class ChannelBlur(_ByChannel):
         radius, widest = (3 * sigma + 0.25).astype(np.int64), int(3 * self.sigma[1] + 0.25)
         distance = np.arange(widest + 1)[:, None, None]
         taps = np.exp(-0.5 * (distance / sigma) ** 2) * (distance <= radius)
-        padded = geometry.pad_every_row(volume, radius, volume.shape + 2 * radius, "reflect")
+        padded = geometry.pad(volume, radius, volume.shape + 2 * radius, "reflect")
         blurred = filters.separable(padded, taps / (2 * taps.sum(axis=0) - 1), radius)
         return volume.becomes(geometry.crop(blurred, radius, volume.shape).active).noted(sigma=sigma)
 
