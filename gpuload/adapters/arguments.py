@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from enum import Enum
-from functools import cache
 from typing import Any
 
 import monai.transforms
@@ -71,9 +70,8 @@ def require_untouched(transform: Any) -> None:
             raise Unclear("one of its methods was replaced")
 
 
-@cache
-def defaults_of(kind: type) -> dict[str, Any]:
-    named = list(inspect.signature(kind.__init__ if is_monai_class(kind) else kind).parameters.values())  # type: ignore[misc]
+def defaults_of(kind: Any) -> dict[str, Any]:
+    named = list(inspect.signature(kind.__init__ if is_monai_class(kind) else kind).parameters.values())
     return {p.name: p.default for p in named if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 

@@ -63,8 +63,6 @@ class Fallback(KeyedStep):
             function.set_random_state(sample.key % 2**32)
         if isinstance(function, LazyTrait) and not hasattr(function, "transforms"):
             function = partial(function, lazy=False)  # as the Compose around it would call it
-        if self.key is None and isinstance(sample.item, tuple):
-            return tuple(map(function, sample.item))
         return self.on_part(function, sample.item)
 
 

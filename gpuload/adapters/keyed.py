@@ -11,7 +11,7 @@ from typing import Any
 from gpuload import transforms as T
 from gpuload.adapters.origins import Unclear, originals_of, standing_for
 from gpuload.cache.fingerprint import digest
-from gpuload.primitives.items import Key, Sample
+from gpuload.primitives.items import Key
 from gpuload.primitives.trace import Trace
 from gpuload.transforms.base import ArrayTransform, Transform
 from gpuload.transforms.compose import place
@@ -24,10 +24,9 @@ class KeyedStep(OwnStep):
     key: Key = None
 
     def on_part(self, function: Callable[[Any], Any], item: Any) -> Any:
-        return function(item) if self.key is None else {**item, self.key: self._checked(function(item[self.key]))}
-
-    def call(self, sample: Sample) -> Any:
-        return self.on_part(self.function, sample.item)
+        if self.key is None:
+            return super().on_part(function, item)
+        return {**item, self.key: self._checked(function(item[self.key]))}
 
 
 class AsTuple(Transform):

@@ -21,7 +21,7 @@ from gpuload.transforms.utility import loading
 def follow_affine(meta: dict[str, Any], affine: Array) -> dict[str, Any]:
     """A copy for an image that now has `affine`."""
     moved = meta | {"affine": torch.tensor(affine)}
-    if np.shape(meta.get("pixdim")) == (8,):
+    if np.shape(meta.get("pixdim", ())) == (8,):
         moved["pixdim"] = np.array(meta["pixdim"])
         moved["pixdim"][1:4] = np.linalg.norm(affine[:3, :3], axis=0)
     return moved

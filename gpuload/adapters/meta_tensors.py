@@ -42,7 +42,7 @@ _OTHER_META = "meta"
 
 def _dressed(tensor: torch.Tensor, meta: Any, operations: Any, is_batch: bool, ndim: int) -> torch.Tensor:
     """Without MetaTensor's constructor, which takes longer than all the rest of a batch."""
-    dressed = tensor.as_subclass(MetaTensor)
+    dressed: torch.Tensor = tensor.as_subclass(MetaTensor)
     vars(dressed).update(
         _meta=meta, _applied_operations=operations, _pending_operations=[], _is_batch=is_batch, _spatial_ndim=ndim
     )

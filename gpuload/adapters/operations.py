@@ -205,9 +205,9 @@ def _builders() -> dict[type, Builder]:
 _BUILDERS = _builders()
 
 
-def _earlier_key(step: Any, key: Key) -> Key:
+def _earlier_key(step: Any, key: Key) -> Any:
     """The key that held the image before `step`."""
-    copied = next(iter(originals_of(step).values()), None)
+    copied: Any = next(iter(originals_of(step).values()), None)
     if type(copied) is M.CopyItemsd and key in copied.names:
         return copied.keys[copied.names.index(key) % len(copied.keys)]
     return copied.keys[0] if type(copied) is M.ConcatItemsd and key == copied.name else key

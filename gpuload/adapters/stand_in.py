@@ -7,7 +7,9 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,26 @@ class _StandIn:
         return self.result
 
 
+@contextmanager
+def _nothing_saved(stand_in: _StandIn) -> Iterator[None]:
+    """Stops a dataset that keeps results on disk before it can leave a broken file there."""
+
+    def guard(frame: FrameType, event: str, called: Any) -> None:
+        is_handed_on = event == "call" and any(value is stand_in.result for value in frame.f_locals.values())
+        if is_handed_on or (event == "c_call" and called is open and stand_in.calls):
+            stand_in.touches.append("a call")
+            raise Unclear
+
+    is_free = sys.getprofile() is None
+    if is_free:
+        sys.setprofile(guard)
+    try:
+        yield
+    finally:
+        if is_free:
+            sys.setprofile(None)
+
+
 def _is_label(value: Any) -> bool:
     if type(value) in (np.ndarray, torch.Tensor):
         return bool(value.ndim <= 1 and value.reshape(-1).shape[0] <= _MOST_LABEL_VALUES)
@@ -72,7 +94,8 @@ def _read(twin: Any, stand_in: _StandIn, index: int) -> tuple[Any, Key, Any]:
     """The form of the item, the key of the Compose's result in it, and the item with the Compose's input there."""
     stand_in.calls.clear()
     try:
-        item = twin[index]
+        with nullcontext() if index else _nothing_saved(stand_in):
+            item = twin[index]
     except Exception as error:
         raise Unclear(f"its __getitem__ does more than call its Compose ({type(error).__name__})") from None
     if stand_in.touches or len(stand_in.calls) != 1 or not _names_files(stand_in.calls[0]):

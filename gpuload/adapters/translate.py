@@ -185,7 +185,7 @@ def _branching(compose: Any, steps: list[Any]) -> Transform:
 
 
 def _by_key(item: Any) -> Mapping[Key, Any]:
-    return item if isinstance(item, Mapping) else {None: item}
+    return item if isinstance(item, Mapping) else {None: item[0] if isinstance(item, tuple) and item else item}
 
 
 def _is_no_image(value: Any) -> bool:

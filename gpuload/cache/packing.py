@@ -57,7 +57,7 @@ class Settle(Step):
     def _settled(self, volume: Volume) -> tuple[Volume, Array]:
         transposed = volume.fastest is not None and (volume.fastest != 2).any()
         if transposed or not isinstance(volume.node, Source):
-            volume = volume.stored(row_major_order=True)
+            volume = volume.stored(row_major_order=True).but(deliver=volume.traits.deliver)
         formats = np.full(volume.scope.count, DTYPES.index(volume.dtype))
         if volume.dtype.itemsize == 1:
             return volume.but(suspect=False), formats

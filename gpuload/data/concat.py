@@ -13,11 +13,13 @@ import numpy as np
 
 from gpuload.core.draws import derive
 from gpuload.core.sizes import Budget, Size
+from gpuload.data.collate import list_data_collate
 from gpuload.data.order import EpochSampler, Order, below_subsets, indices_below_subsets
 from gpuload.data.route import Batches, KernelRoute, Route
 from gpuload.engine.control import Cache, CacheStats
-from gpuload.engine.delivery import Delivery, on_device
+from gpuload.engine.delivery import Delivery, Metadata, on_device
 from gpuload.plan.report import Plan
+from gpuload.primitives.tags import tags_in
 
 _MOST_PLANNED_BATCHES = 1 << 16
 
@@ -27,6 +29,17 @@ def part_of(size: Size | None, share: float, name: str) -> Size | None:
         return None
     budget = Budget.parse(size, name)
     return f"{100 * budget.amount * share:.6f}%" if budget.is_share else int(budget.amount * share)
+
+
+def collate_tagged(metadata: Metadata | None, items: list[Any]) -> Any:
+    """As `list_data_collate`, with `metadata` for the images that are tagged in every item."""
+    batch = list_data_collate(items)
+    if metadata is None:
+        return batch
+    tags = [tags_in(crop) for item in items for crop in (item if isinstance(item, list) else [item])]
+    return metadata.batch(
+        batch, {key: [row[key] for row in tags] for key in tags[0] if all(key in row for row in tags)}
+    )
 
 
 class Caches:

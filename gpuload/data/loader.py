@@ -107,7 +107,7 @@ class DataLoader:
         if self.original is not None:
             return self.original
         names = ["num_workers", "drop_last", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers"]
-        options = {name: getattr(self, name) for name in names} | {"collate_fn": self._collate_fn}
+        options: dict[str, Any] = {name: getattr(self, name) for name in names} | {"collate_fn": self._collate_fn}
         options["batch_size"] = self._order.batch_size if self._is_batched else None
         if not self.num_workers:
             options |= {"timeout": 0, "prefetch_factor": None, "persistent_workers": False}

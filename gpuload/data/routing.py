@@ -22,7 +22,7 @@ from gpuload.backend import DeviceLike
 from gpuload.core.sizes import Size
 from gpuload.data.cached_items import CachedItemsRoute, Items, require_repeatable
 from gpuload.data.collate import list_data_collate
-from gpuload.data.concat import ConcatRoute, part_of
+from gpuload.data.concat import ConcatRoute, collate_tagged, part_of
 from gpuload.data.dataset import CacheDataset, Dataset, Folder
 from gpuload.data.order import below_subsets
 from gpuload.data.pace import workers_are_faster
@@ -163,7 +163,7 @@ def _in_parts(request: Request, whole: ConcatDataset[Any]) -> tuple[Route, list[
         part.delivery = dataclasses.replace(part.delivery, collate_fn=list)
         parts.append(part)
     delivery = _delivery(request, None, True, is_foreign=bool(sources))
-    usual = adapters.collate_for(parts[0].delivery.metadata) or list_data_collate
+    usual = adapters.collate_for(parts[0].delivery.metadata) or partial(collate_tagged, parts[0].delivery.metadata)
     return ConcatRoute(
         request.dataset, parts, dataclasses.replace(delivery, collate_fn=delivery.collate_fn or usual)
     ), sources
@@ -202,7 +202,7 @@ def _dataset(source: Source, recipe: Adapted, wishes: Wishes) -> CacheDataset:
     options |= {"device": wishes.device, "progress": source.progress}
     if source.kept is not None and not wishes.given("vram_budget host_budget") and not wishes.cache:
         options["cache_num"] = sum(source.kept)
-    kind = CacheDataset if source.folder is None else LMDBDataset if source.is_lmdb else PersistentDataset
+    kind: Any = CacheDataset if source.folder is None else LMDBDataset if source.is_lmdb else PersistentDataset
     dataset: CacheDataset = kind(recipe.data, recipe.recipe, cache_dir=wishes.cache_dir or source.folder, **options)
     dataset.cache.options.strict_grids = False
     return dataset
@@ -257,7 +257,7 @@ def _prefetched(request: Request, reason: Unclear) -> Route:
     if unused or isinstance(reason, KeepWorkers):
         hint = "" if isinstance(reason, KeepWorkers) else " If its items never change, pass cache=True."
         log.warning("gpuload only prefetches this dataset and caches nothing, because %s.%s", reason, hint)
-    delivery = dataclasses.replace(_delivery(request, None, False), pin_memory=request.pin_memory)
+    delivery = _delivery(request, None, False)
     if wishes.transform is not None:
         is_plain = request.is_batched and (request.is_steered or isinstance(request.dataset, IterableDataset))
         require(is_plain, "transform= needs a loader that has a batch_size and iterates as torch's does")

@@ -68,9 +68,9 @@ def list_fingerprint(dataset: Any) -> str:
         return digest([list_fingerprint(part) for part in dataset.datasets])
     held = [value for name, value in getattr(dataset, "__dict__", {}).items() if name == "_data" or name[0] != "_"]
     lists = [
-        v for v in (dataset, *held) if isinstance(v, list | tuple | np.ndarray) and getattr(v, "ndim", 1) and len(v)
+        v for v in (dataset, *held) if isinstance(v, list | tuple | np.ndarray) and getattr(v, "shape", None) != ()
     ]
-    probes = [v[:: -(-len(v) // _PROBES)] for v in lists if len(v) == len(dataset)]
+    probes = [v[:: -(-len(v) // _PROBES)] for v in lists if 0 < len(v) == len(dataset)]
     folders = [os.path.dirname(path) for path in _paths_in([list(probe) for probe in probes])]
     described = _description([list(probe) for probe in probes], os.path.commonpath(folders) if folders else "")
     return digest((len(dataset), described))

@@ -98,7 +98,7 @@ def _order_of(loader: Any, shard: Shard) -> tuple[dict[str, Any], Any]:
     batches, sampler = loader.batch_sampler, loader.sampler
     if batches is not None and type(batches) is not torch_data.BatchSampler:
         return {"batch_sampler": batches}, None
-    sizes = {"batch_size": None} if batches is None else {"batch_size": batches.batch_size}
+    sizes: dict[str, Any] = {"batch_size": None if batches is None else batches.batch_size}
     if batches is not None:
         sampler, sizes["drop_last"] = batches.sampler, batches.drop_last
     if isinstance(loader.dataset, torch_data.IterableDataset):

@@ -120,12 +120,15 @@ class OwnStep(Step):
         return f"your own step, called once for each {'batch' if self.is_batched else 'sample'}"
 
     def call(self, sample: Sample) -> Any:
+        return self.on_part(self.function, tagged(sample))
+
+    def on_part(self, function: Callable[[Any], Any], item: Any) -> Any:
         """As in MONAI, each image of a tuple goes through by itself."""
-        form, values = unpacked(tagged(sample))
+        form, values = unpacked(item)
         if form in (dict, None):
-            return self.function(sample.item)
+            return function(item)
         images = image_keys(values)
-        return packed(form, {key: self.function(value) if key in images else value for key, value in values.items()})
+        return packed(form, {key: function(value) if key in images else value for key, value in values.items()})
 
     def call_on_batch(self, batch: Any, names: Callable[[], str]) -> Any:
         with OneAtATime.lock, blamed(self, names), stage("own step", self.name):

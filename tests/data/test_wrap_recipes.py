@@ -1,0 +1,59 @@
+"""Public recipes, built from MONAI's own objects."""
+
+import monai.data as D
+import monai.transforms as M
+import pytest
+import torch
+
+import gpuload
+from benchmarks import public_recipes
+from benchmarks.public_recipes import RECIPES
+from tests.test_public_recipes import item_for
+from tests.wrapping import assert_alike, form_of
+
+
+@pytest.mark.parametrize("name", RECIPES or [pytest.param(None, marks=pytest.mark.skip("../shared is not here"))])
+def test_a_recipe_wraps_with_no_fallback(name, tmp_path):
+    loader = D.DataLoader(D.Dataset([item_for(tmp_path, name)], M.Compose(public_recipes.steps(M, name))))
+    loader.dataset.transform.set_random_state(0)
+    wrapped = gpuload.wrap(loader, seed=0)
+    assert wrapped.plan.fallbacks == []
+    batch = next(iter(wrapped))
+    assert form_of(batch) == form_of(next(iter(loader)))
+    assert D.decollate_batch(batch)
+
+
+def test_the_fast_recipe_from_monais_cache_without_metadata(shared, tmp_path):
+    recipe = M.Compose(public_recipes.steps(M, "spleen_fast_train"))
+    loader = D.ThreadDataLoader(D.CacheDataset([item_for(tmp_path, "spleen_fast_train")], recipe, copy_cache=False))
+    D.set_track_meta(False)
+    try:
+        wrapped = gpuload.wrap(loader)
+        assert wrapped.plan.fallbacks == []
+        assert form_of(list(wrapped)) == form_of(list(loader))
+    finally:
+        D.set_track_meta(True)
+
+
+class ConvertToMultiChannelBasedOnBratsClassesd(M.MapTransform):
+    """MONAI's name, for other label values."""
+
+    calls = 0
+
+    def __call__(self, data):
+        self.calls += 1
+        label = data["label"]
+        return {**data, "label": torch.stack([label >= 2, label >= 1, label == 2]).float()}
+
+
+def test_brats_with_your_own_converter_is_cached_and_right(shared, tmp_path):
+    steps, own = public_recipes.steps(M, "brats_train"), ConvertToMultiChannelBasedOnBratsClassesd("label")
+    steps[3:6] = [own]
+    for step in steps[-7:]:
+        step.prob = float(isinstance(step, M.RandFlipd))  # the crop is larger than the scan, so nothing is left to draw
+    loader = D.DataLoader(D.CacheDataset([item_for(tmp_path, "brats_train")] * 2, M.Compose(steps), cache_rate=0))
+    wrapped = gpuload.wrap(loader, vram_budget="1GB", output_device="cpu")
+    epochs = [list(wrapped) for _ in range(3)]
+    assert (own.calls, wrapped.cache.stats().vram_items) == (2, 2)
+    assert [fallback.split(":")[0] for fallback in wrapped.plan.fallbacks] == [type(own).__name__]
+    assert_alike(epochs[-1], list(loader))
