@@ -1,5 +1,12 @@
 // Nodes that read a neighbourhood. All are bound by their scattered loads: eight per voxel for a linear warp.
 
+// The host's compiler takes far longer over one huge function than over its parts, and a call for each line is cheap.
+#ifdef __CUDACC__
+#define LARGE BOTH
+#else
+#define LARGE __attribute__((noinline, flatten))
+#endif
+
 // A padding folds a coordinate back into the input. Only Zeros leaves any outside.
 struct Zeros {
   static constexpr bool BLANK = true;
@@ -57,7 +64,8 @@ struct Cubic {
   template <class Padding, class R> static BOTH int tap(R x, int n, int t, float& weight) {
     R position = floored(x) + (t - 1);
     float d = absolute((float)(x - position));
-    weight = t == 1 || t == 2 ? (1.25f * d - 2.25f) * d * d + 1 : ((-0.75f * d + 3.75f) * d - 6) * d + 3;
+    // In factors, because the expanded polynomials lose a digit to cancellation.
+    weight = (d - 1) * (t == 1 || t == 2 ? (1.25f * d - 1) * d - 1 : -0.75f * (d - 2) * (d - 2));
     return (int)rounded(Padding::fold(position, n));
   }
 };
@@ -105,7 +113,7 @@ template <int Rank, class Interpolation, class Padding, class Index, class Locat
 
   static constexpr int TAPS = Interpolation::TAPS;
 
-  template <class V> BOTH void read(Bases bases, const Line& line, V* v) const {
+  template <class V> LARGE void read(Bases bases, const Line line, V* __restrict__ v) const {
     typename Locator::Coordinate x[3][RUN];
     Index offset[3][TAPS][RUN], at[RUN];
     float weight[3][TAPS][RUN];

@@ -37,7 +37,7 @@ template <class Index, class Frame, class In> struct AreaMean {
     return Up ? guess + (rest > 0) + (rest > m) - (rest <= -m) : guess + (rest >= m) - (rest < 0);
   }
 
-  template <class V> BOTH void read(Bases bases, const Line& line, V* v) const {
+  template <class V> LARGE void read(Bases bases, const Line line, V* __restrict__ v) const {
     // Only the axis along the line differs among the lanes.
     int count[RUN], taps[3], across = 1;
     Index first[RUN], at[RUN], stride[3], corner = 0, along = 0;
