@@ -51,9 +51,6 @@ def test_2d_replays_with_its_control_points(device, shape, spacing, size):
     array, options = volume(shape), {"spatial_size": size, "padding_mode": "zeros", **FIXED_AFFINE}
     rows = drawn_rows(T.Rand2DElastic(spacing, (0.5, 2), 0.6, **options), array, device, 6)
     points = create_control_grid(size or shape[1:], spacing).shape[1:]
-    # The points' positions are interpolated in float32, so the error grows with the farthest. MONAI's does too (3e-5
-    # of a voxel at 40 from the centre), which is why its grid is made float64 below.
-    rounding = WARP_ROUNDING * max(1, (np.subtract(points, 1) * spacing).max() / 2 / 12)
     coins = [record.applied for *_, record in drawn_rows(T.RandFlip(0.6), array, device, 6)]
     assert set(coins) == {True, False}
     for (values, affine, record), noise, drawn in zip(
@@ -61,9 +58,9 @@ def test_2d_replays_with_its_control_points(device, shape, spacing, size):
     ):
         magnitude = record.details["magnitude"]
         theirs = M.Rand2DElastic(spacing, (magnitude, magnitude), float(drawn), **options)
-        theirs.rand_affine_grid.dtype = np.float64
+        theirs.rand_affine_grid.dtype = np.float64  # in float32, far control points round by 3e-5 of a voxel
         theirs.deform_grid.R = SimpleNamespace(normal=lambda size, noise=noise: noise, uniform=lambda low, high: low)
-        assert_same_image(values, theirs(meta_tensor(array, OBLIQUE)), rounding, affine)
+        assert_same_image(values, theirs(meta_tensor(array, OBLIQUE)), WARP_ROUNDING, affine)
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 8, 7), (2, 6, 1, 5)])

@@ -147,6 +147,13 @@ def test_a_crop_uses_up_lists_and_draws_as_from_the_label(device):
         assert len({loader.cache.stats().host_bytes + loader.cache.stats().vram_bytes for loader in loaders}) == 1
 
 
+def test_lists_of_centres_pass_through_a_step_of_your_own():
+    keys = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+    steps = [T.FgBgToIndicesd("label"), dict.copy, T.RandCropByPosNegLabeld(BOTH, "label", 1, neg=0, **keys)]
+    batch = batch_of(steps, sample(), "cpu", 6)
+    assert batch["label"].all() and set(batch) == set(sample())
+
+
 def test_few_centres_for_each_class(before):
     item = sample()
     crop = T.RandCropByLabelClassesd(BOTH, "label", 1, (1, 1), 2, 8, max_samples_per_class=3)

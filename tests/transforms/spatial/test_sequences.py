@@ -67,6 +67,22 @@ def test_the_picture_recipe_replays_in_monai(device):
     assert len(seen) == 8
 
 
+def test_steps_that_change_the_grid_work_on_only_some_rows(device):
+    image = meta_tensor(volume((1, 9, 7)), OBLIQUE)
+    branches = [
+        lambda T: T.Compose([T.Resize((5, 4)), T.SpatialPad((9, 7), mode="edge")]),
+        lambda T: T.Compose([T.Rotate90(), T.ResizeWithPadOrCrop((9, 7))]),
+        lambda T: T.Zoom(0.7, padding_mode="constant"),
+    ]
+    expected = [build(M)(image) for build in branches]
+    batch, seen = draws(T.OneOf([build(T) for build in branches]), image, device, 12), set()
+    for values, meta in zip(batch, gpuload.metadata(batch), strict=True):
+        [branch] = {record.position[2] for record in meta.records if record.applied}
+        assert_same_image(values, expected[branch], WARP_ROUNDING, meta.affine)
+        seen.add(branch)
+    assert len(seen) == 3
+
+
 def test_only_the_rows_that_drew_a_second_warp_take_a_second_pass():
     item = {"image": volume((1, 16, 13))}
     first, last = launches_of(picture_steps(), item)
