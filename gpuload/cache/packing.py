@@ -51,7 +51,8 @@ class Settle(Step):
         scope = trace.scope
         scope.setting = replace(scope.setting, guards_values=False)
         for key, value in list(trace.values.items()):
-            if isinstance(value, Volume) or (self.takes_arrays and all(map(is_image, value))):
+            has_geometry = key in trace.known and all(trace.known[key])  # which only a volume keeps in the cache
+            if isinstance(value, Volume) or ((self.takes_arrays or has_geometry) and all(map(is_image, value))):
                 trace[key], trace[_formats_key(key)] = self._settled(trace.raw(key))
 
     def _settled(self, volume: Volume) -> tuple[Volume, Array]:

@@ -33,7 +33,7 @@ def workers_are_faster(
         return value
 
     shares = []
-    with generators_seeded(0):
+    with generators_seeded(0), suppress(Exception):  # a fault is for the loop to report, with the sample's name
         for _ in range(_ROUNDS):
             seconds.update({False: 1e-9, True: 0.0})
             item = item_as_before(source, 0, timed)
@@ -42,7 +42,7 @@ def workers_are_faster(
                 collate([item])
                 seconds[True] += time.perf_counter() - started
             shares.append(seconds[True] / sum(seconds.values()))
-    return _MARGIN * workers * min(shares) > 1
+    return _MARGIN * workers * min(shares, default=0) > 1
 
 
 def _copy_of(step: Any) -> Any:

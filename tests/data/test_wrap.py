@@ -9,6 +9,7 @@ import monai.transforms as M
 import numpy as np
 import pytest
 import torch
+from monai.apps import DecathlonDataset, MedNISTDataset
 from torch.utils import data as torch_data
 
 import gpuload
@@ -156,6 +157,14 @@ def test_a_filled_cache_is_the_source_and_is_left_alone(tmp_path, caplog):
         ours[0]["image"].zero_()
     assert_alike(list(loader), before)
     assert caplog.text.count("cache_rate=0") == 1
+
+
+@pytest.mark.parametrize("cached", [1, 5], ids=["no channel axis yet", "after the head"])
+def test_a_step_right_after_a_filled_cache_gets_metatensors(files, cached):
+    steps = head()
+    recipe = M.Compose([*steps[:cached], Counted("image").__call__, *steps[cached:]])
+    loader = D.DataLoader(D.CacheDataset(files, recipe, progress=False))
+    assert_alike(list(on_cpu(loader)), list(loader))
 
 
 def test_wrapping_twice(files):
@@ -328,14 +337,13 @@ def test_a_wrapped_loader_can_be_pickled(files):
     assert_identical(list(twin), list(wrapped))
 
 
-def test_decathlon_dataset(shared):
+def test_public_datasets(shared):
     recipe = M.Compose([*head()[:3], M.ResizeWithPadOrCropd(BOTH, 24)])
-    from monai.apps import DecathlonDataset
-
     dataset = DecathlonDataset(shared / "data", "Task04_Hippocampus", "validation", recipe, val_frac=0.02, cache_rate=0)
-    loader = D.DataLoader(dataset, batch_size=3)
-    assert not on_cpu(loader).plan.fallbacks
-    assert_alike(list(on_cpu(loader)), list(loader))
+    pictures = MedNISTDataset(shared / "data/other", "training", M.LoadImaged("image"), cache_rate=0)
+    for loader in (D.DataLoader(dataset, batch_size=3), D.DataLoader(pictures, batch_size=3)):
+        assert not on_cpu(loader).plan.fallbacks
+        assert_alike(list(on_cpu(loader)), list(loader))
 
 
 @pytest.mark.parametrize(
