@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 
 import monai.data
 from monai import transforms as T
 
 from benchmarks.machine import CORES, DEVICE, ON_GPU
-from benchmarks.recipes import BOTH, CT_PATCH
+from benchmarks.recipes import CT_PATCH
+from benchmarks.timing import OnDevice
 from benchmarks.workloads import CT, CT_AUGMENT, Data, Workload
 
 WORKERS = f"MONAI: {CORES} workers"
@@ -48,21 +48,10 @@ def loader(workload: Workload, size: str, setting: str):
         if setting == IN_PROCESS:
             yield monai.data.ThreadDataLoader(dataset, num_workers=0, **batching)
         else:
-            yield Uploading(
+            yield OnDevice(
                 monai.data.DataLoader(
                     dataset, num_workers=CORES, persistent_workers=True, pin_memory=ON_GPU, **batching
                 )
             )
     finally:
         monai.data.set_track_meta(True)
-
-
-@dataclass
-class Uploading:
-    loader: monai.data.DataLoader
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self):
-        return ({key: batch[key].to(DEVICE, non_blocking=True) for key in BOTH} for batch in self.loader)

@@ -9,8 +9,8 @@ import pytest
 import gpuload
 import gpuload.transforms
 from benchmarks.machine import CORES, DEVICE, ON_GPU
-from benchmarks.monai_peer import Uploading
 from benchmarks.scoreboard import Beats, Row
+from benchmarks.timing import OnDevice
 from benchmarks.workloads import CT, CT_CROP
 
 KINDS = ["PersistentDataset", "LMDBDataset"]
@@ -35,6 +35,6 @@ def test_monai(kind, size, stopwatch, tmp_path):
     quiet = {"progress": False} if kind == "LMDBDataset" else {}
     dataset = getattr(monai.data, kind)(CT.files(size), CT_CROP.recipe(monai.transforms), cache_dir=tmp_path, **quiet)
     options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": ON_GPU}
-    loader = Uploading(monai.data.DataLoader(dataset, batch_size=2, shuffle=True, **options))
+    loader = OnDevice(monai.data.DataLoader(dataset, batch_size=2, shuffle=True, **options))
     CT_CROP.check(list(loader)[-1])
     stopwatch.per_batch([ROWS[kind]], f"MONAI: {CORES} workers", loader)

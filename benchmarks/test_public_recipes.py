@@ -11,7 +11,7 @@ import gpuload.transforms
 from benchmarks import public_recipes
 from benchmarks.machine import CORES, DEVICE
 from benchmarks.scoreboard import Beats, Row
-from gpuload.primitives.collate import map_tensors
+from benchmarks.timing import OnDevice
 
 
 @pytest.fixture(scope="module", params=public_recipes.RECIPES)
@@ -62,15 +62,4 @@ def test_monai(name, workers, size, stopwatch, monais):
         loader = monai.data.DataLoader(monais[name], **batching, num_workers=workers, persistent_workers=True)
     else:
         loader = monai.data.ThreadDataLoader(monais[name], **batching)
-    stopwatch.per_batch([row], f"MONAI: {workers} workers" if workers else "MONAI: a thread", _OnDevice(loader))
-
-
-class _OnDevice:
-    def __init__(self, loader):
-        self.loader = loader
-
-    def __len__(self):
-        return len(self.loader)
-
-    def __iter__(self):
-        return (map_tensors(batch, lambda tensor: tensor.to(DEVICE)) for batch in self.loader)
+    stopwatch.per_batch([row], f"MONAI: {workers} workers" if workers else "MONAI: a thread", OnDevice(loader))

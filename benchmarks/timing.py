@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice, repeat
 
-from benchmarks.machine import ON_GPU, synchronize
+from benchmarks.machine import DEVICE, ON_GPU, synchronize
 from benchmarks.scoreboard import Row, Scoreboard
+from gpuload.primitives.collate import map_tensors
 
 _BATCHES = 1000
 _MIN_SECONDS = 1
@@ -66,6 +67,19 @@ class Stopwatch:
         if self._benchmark.enabled:
             for row in rows:
                 self._scoreboard.record(row, contender, self._benchmark.stats["mean"] * _PER_SECOND[row.unit])
+
+
+class OnDevice:
+    """A peer's loader, with its batches moved to where gpuload's arrive."""
+
+    def __init__(self, loader) -> None:
+        self.loader = loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self):
+        return (map_tensors(batch, lambda tensor: tensor.to(DEVICE, non_blocking=True)) for batch in self.loader)
 
 
 def _steps(loader, epochs: int) -> Iterator[None]:

@@ -13,17 +13,13 @@ from gpuload.cache.disk.store import FileStore, format_of
 from gpuload.cache.disk.upkeep import Surveyed, survey
 from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, format_size
+from gpuload.core.text import printable
 
 cache_app = typer.Typer(help="Look after a cache folder.", no_args_is_help=True, rich_markup_mode=None)
 
 FolderArgument = Annotated[Path, typer.Argument(help="The dataset's cache_dir.", show_default=False)]
 
 _SHORT_ID = 8
-
-
-def _plain(text: str) -> str:
-    """A stranger's folder must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _tally(entries: Sequence[Surveyed]) -> str:
@@ -44,7 +40,7 @@ def _surveyed(folder: Path, reads_voxels: bool) -> list[Surveyed]:
 def info(folder: FolderArgument) -> None:
     """Show what the folder holds, for each recipe. Reads only the headers."""
     entries = _surveyed(folder, reads_voxels=False)
-    print(f"{_plain(str(folder))}: format {format_of(folder)}, {_tally(entries)}")
+    print(f"{printable(str(folder))}: format {format_of(folder)}, {_tally(entries)}")
     recipes: dict[str, list[Surveyed]] = {}
     for entry in entries:
         if entry.fault is None:
@@ -53,7 +49,7 @@ def info(folder: FolderArgument) -> None:
         samples = [entry for entry in members if not entry.is_index]
         day = time.strftime("%Y-%m-%d", time.localtime(max(entry.written for entry in members)))
         stale = sum(entry.is_stale for entry in samples)
-        print(f"\nrecipe {_plain(recipe[:_SHORT_ID])}: {_plain(members[0].steps) or 'no steps'}")
+        print(f"\nrecipe {printable(recipe[:_SHORT_ID])}: {printable(members[0].steps) or 'no steps'}")
         print(f"  {len(samples)} samples ({stale} stale) in {_tally(members)}, last written {day}")
     if damaged := [entry for entry in entries if entry.fault is not None]:
         print(f"\ndamaged: {_tally(damaged)}")
@@ -65,7 +61,7 @@ def verify(folder: FolderArgument) -> None:
     entries = _surveyed(folder, reads_voxels=True)
     damaged = [entry for entry in entries if entry.fault is not None]
     for entry in damaged:
-        print(_plain(f"damaged: {entry.key}: {entry.fault}"))
+        print(printable(f"damaged: {entry.key}: {entry.fault}"))
     print(f"Checked {_tally(entries)}: {len(damaged)} damaged, {sum(entry.is_stale for entry in entries)} stale.")
     if damaged:
         print("Training rebuilds them, and `gpuload cache prune` removes them.")

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from gpuload.core.errors import DataError, SetupError
 from gpuload.core.memory import cores, ram
 from gpuload.core.sizes import format_size
+from gpuload.core.text import printable
 from gpuload.io import datalist, decoded_size_hint
 from gpuload.io.layouts import IncompleteSamples
 from gpuload.io.limits import size_limit
@@ -56,7 +57,7 @@ def check(
             raise
         samples, listing_faults = [], [error]
     report = _report(samples, _survey(samples, series, workers or _affordable_workers(samples)), listing_faults)
-    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
     if report["faults"]:
         raise typer.Exit(1)
 
@@ -219,8 +220,3 @@ def _tally(counts: dict[Any, int]) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _printable(line: str) -> str:
-    """File names and header text may hold escape codes, which must not reach the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

@@ -21,6 +21,7 @@ from gpuload.engine.tail import Tail
 from gpuload.plan import Split
 from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.items import Sample
+from gpuload.primitives.steps import borrowed
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.volume import Setting
 from gpuload.transforms.compose import Compose
@@ -146,7 +147,8 @@ class PrefetchRoute(Route):
         for number, items in enumerate(source, first):
             keys = derive(key, number, range(len(items))).tolist()
             slots = enumerate(zip(items, keys, strict=True))
-            yield [tail.finish([sample for slot, (item, own) in slots for sample in _samples(item, slot, own)])]
+            samples = [sample for slot, (item, own) in slots for sample in _samples(item, slot, own)]
+            yield [tail.finish(borrowed(samples, tail.split.rest))]
 
 
 def _samples(item: Any, slot: int, key: int) -> list[Sample]:

@@ -59,8 +59,9 @@ class Ahead:
     def cancel(self, outside: range = range(0)) -> None:
         for tick in [tick for tick in self._orders if tick not in outside]:
             order = self._orders.pop(tick)
-            for future in (order.block, *order.jobs):
-                future.cancel()
+            order.block.cancel()
+            for job in order.jobs:
+                job.cancel()
 
     def close(self) -> None:
         self.cancel()

@@ -21,7 +21,7 @@ from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Sample, unpacked
 from gpuload.primitives.program import NeedsReadBack, Note, Program
-from gpuload.primitives.steps import Placed, keys_written, lower, lower_in_groups, trace_samples
+from gpuload.primitives.steps import Placed, borrowed, keys_written, lower, lower_in_groups, trace_samples
 from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.trace import Trace
@@ -117,7 +117,7 @@ class Head:
     ) -> list[Entries]:
         """A slab for each structure among `samples`. The caller waits for the device before others read them."""
         steps = [*self.split.head, Placed((-1,), self.settle), *(self.split.indexers if with_index else ())]
-        traces = trace_samples(samples, steps, self.setting, notes=notes)
+        traces = trace_samples(borrowed(samples, steps), steps, self.setting, notes=notes)
         for trace in traces:
             if trace.is_cropped:
                 raise trace.fault("a step marked deterministic returned a list, and only one result can be cached")

@@ -20,7 +20,7 @@ from gpuload.primitives.volume import Traits, Volume
 
 _BITS = 32
 _FILLS = np.arange(1, _BITS + 1)
-_WORDS_PER_LINE = 256
+_MOST_WORDS_PER_LINE = 1 << 14  # so that even 2^31 voxels make few enough lines for a grid
 
 
 class Index(NamedTuple):
@@ -39,7 +39,7 @@ def build_index(classes: Volume, count: int) -> Index:
     scope, voxels = classes.scope, classes.extent.prod(axis=0)
     words = -(-voxels // _BITS)
     out = scope.program.allocate(scope.rows.batch, words * count, torch.int32, [int(words.sum()) * count])
-    shape = np.stack([-(-words // _WORDS_PER_LINE), np.full_like(words, _WORDS_PER_LINE), np.ones_like(words)])
+    shape = np.stack([-(-words // _MOST_WORDS_PER_LINE), np.minimum(words, _MOST_WORDS_PER_LINE), np.ones_like(words)])
     sizes = {"shape": i32(shape), "size": i32(classes.extent), "channels": i32(classes.channels), "classes": i32(count)}
     scope.launch(Struct("ClassBits", **sizes, out=out, inner=classes.node), shape, classes.voxels)
     scope.program.note("index the labels", frozenset({scope.position}))

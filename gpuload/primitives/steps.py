@@ -155,6 +155,13 @@ def _structure(sample: Sample) -> Hashable:
     return form, tuple(values)
 
 
+def borrowed(samples: list[Sample], steps: Sequence[Placed]) -> list[Sample]:
+    """The user's own samples, safe from `steps`. Kernels never write into their input, but a step of theirs might."""
+    if not steps or steps[0].step.lowers:
+        return samples
+    return [sample._replace(item=detached(sample.item)) for sample in samples]
+
+
 def trace_samples(
     samples: list[Sample], steps: Sequence[Placed], setting: Setting, threads: int = 1, notes: list[Note] | None = None
 ) -> list[Trace]:
@@ -162,8 +169,6 @@ def trace_samples(
     parts = segments(steps)
     if not parts or not parts[-1][0].step.lowers:
         parts.append([])
-    if parts[0] and not parts[0][0].step.lowers:
-        samples = [sample._replace(item=detached(sample.item)) for sample in samples]
     traces: list[Trace] = []
     for part in parts:
         samples, traces = samples_of(traces) if traces else samples, []
@@ -185,6 +190,6 @@ def trace_samples(
 def run_samples(samples: list[Sample], steps: Sequence[Placed], setting: Setting, threads: int = 1) -> list[Sample]:
     if steps and not steps[-1].step.lowers:  # its results need no copy
         *earlier, last = steps
-        ready = run_samples(samples, earlier, setting, threads)
+        ready = run_samples(samples, earlier, setting, threads) if earlier else samples
         return last.step.run(ready, last, setting)
     return samples_of(trace_samples(samples, steps, setting, threads))

@@ -13,7 +13,7 @@ import torch
 from gpuload.backend import get_device
 from gpuload.core.dtypes import as_dtype
 from gpuload.primitives.items import Key, Sample, unpacked
-from gpuload.primitives.steps import Placed, Step, run_samples
+from gpuload.primitives.steps import Placed, Step, borrowed, run_samples
 from gpuload.primitives.tags import tagged, tags_in
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Setting, Volume
@@ -79,7 +79,7 @@ class Transform(Step):
         is_random = not all(placed.step.is_cacheable for placed in steps)
         seeds = [self.next_seed() if is_random else 0 for _ in items]
         samples = [Sample(item, i, i, seeds[i], seeds[i], tags_in(item)) for i, item in enumerate(items)]
-        results = run_samples(samples, steps, setting, torch.get_num_threads())
+        results = run_samples(borrowed(samples, steps), steps, setting, torch.get_num_threads())
         if isinstance(data, list) or any(sample.is_crop for sample in results):
             return [tagged(sample) for sample in results]
         return tagged(results[0])
