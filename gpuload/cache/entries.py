@@ -117,6 +117,8 @@ class Entries:
             if traits is not None:
                 cells = np.ascontiguousarray(self.cells[:, index].T)
                 data, extent = Pointer(None, cells[ADDRESS], i64(0)), cells[EXTENT]
+                if (extent == extent[:, :1]).all():
+                    extent = np.broadcast_to(extent[:, :1], extent.shape)
                 stored = self.stored[:, index] if on_disk else None
                 source = Source(
                     data,

@@ -36,7 +36,7 @@ class Unwarped(NamedTuple):
 def once_if_alike(values: Array) -> Array:
     """Per-row values with a row axis of length 1 where all rows agree, which makes all work on them free."""
     first = values[..., :1]
-    return first if (values == first).all() else values
+    return first if not values.strides[-1] or (values == first).all() else values
 
 
 def compose(first: Array, second: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpuload.core.dtypes import DTYPES, FORMATS
-from gpuload.primitives.structs import Array, Mask, Pointer, Struct, i32, i64, take
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take
 
 ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
 EYE = np.eye(3, dtype=np.int64)[..., None]
@@ -69,6 +69,7 @@ class Stored(Protocol):
 
 def row_major(extent: Array) -> Array:
     """Strides (4, rows), channel first."""
+    extent = compact(extent)
     plane = extent[1] * extent[2]
     return np.stack([extent[0] * plane, plane, extent[2], np.ones_like(plane)])
 

@@ -14,8 +14,13 @@ Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 
+def compact(values: Any) -> Any:
+    """One row of an array that was broadcast along the rows."""
+    return values[..., :1] if isinstance(values, np.ndarray) and values.ndim and not values.strides[-1] else values
+
+
 def _typed(dtype: type) -> Callable[[ArrayLike], Array]:
-    return lambda values: np.array(values, dtype, copy=None, ndmin=1)
+    return lambda values: np.array(compact(values), dtype, copy=None, ndmin=1)
 
 
 i32, i64, u32, f32, f64 = map(_typed, (np.int32, np.int64, np.uint32, np.float32, np.float64))
@@ -108,10 +113,17 @@ class Flattened:
 
     def table(self, count: int, rows: Array | None) -> Array:
         """`count` rows; `rows` says which, unless it is all of them."""
-        table = np.empty(count, self.layout)
+        common, varying = np.zeros(1, self.layout), []
         for name, values in zip(self.layout.names or (), self._numbers, strict=True):
-            chosen = values if rows is None else take(values, rows)
-            table[name] = chosen.transpose(-1, *range(chosen.ndim - 1))
+            if values.shape[-1] == 1:
+                common[name] = values.transpose(-1, *range(values.ndim - 1))
+            else:
+                varying.append((name, values if rows is None else values.take(rows, axis=-1)))
+        table = common.view(np.uint8)[None].repeat(count, axis=0).view(self.layout)[:, 0]
+        for name, values in varying:
+            field = table[name]
+            for entry in np.ndindex(values.shape[:-1]):  # along the rows, because NumPy is slow on short inner loops
+                field[:, *entry] = values[entry]
         return table
 
 

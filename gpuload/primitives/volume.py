@@ -19,7 +19,7 @@ from gpuload.primitives.history import History, Moved, Taken
 from gpuload.primitives.program import Position, Program
 from gpuload.primitives.source import EYE, Node, Source, View, row_major, store, viewed
 from gpuload.primitives.staging import staged
-from gpuload.primitives.structs import Array, Mask, Pointer, Struct, i32, i64, take
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take
 
 Layout = Literal["first", "last", "none"]
 
@@ -165,7 +165,7 @@ class Volume:
 
     @property
     def voxels(self) -> Array:
-        return np.asarray(self.channels * self.extent.prod(axis=0))
+        return np.broadcast_to(self.channels * compact(self.extent).prod(axis=0), self.extent.shape[1])
 
     @property
     def is_label(self) -> bool:
@@ -225,7 +225,9 @@ class Volume:
         """With a new extent in the rows of the mask, and a record of how it came about."""
         scope = self.scope
         extent = np.broadcast_to(extent, self.extent.shape)
-        if scope.mask is not None:
+        if (compact(extent) == compact(self.extent)).all():
+            extent = self.extent
+        elif scope.mask is not None:
             extent = np.where(scope.mask, extent, self.extent)
         after = extent[3 - self.ndim :]
         history = Moved(self.history, scope.position, scope.mask, self.shape, after, voxel_map, details)
@@ -255,6 +257,7 @@ class Volume:
         strides = row_major(self.extent)
         _, extent, order = self.in_memory_order()
         if order is not None and not row_major_order:
+            strides = np.array(np.broadcast_to(strides, (4, self.scope.count)))
             np.put_along_axis(strides[1:], order, row_major(extent)[1:], axis=0)
         out = self.scope.allocate(self.voxels, self.dtype)
         self.scope.launch(*self.sink(out, strides), self.voxels)
