@@ -19,6 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
+	$(INSTALL) ".[bench]"
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --table-json benchmarks.json
 
 $(BIN)/python:

@@ -93,7 +93,8 @@ class ArrayTransform(Transform):
     call_order: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("gpuload."):
+        # A user's subclass that brings no arguments, or its own constructor, stays an ordinary class.
+        if cls.__module__.startswith("gpuload.") or (inspect.get_annotations(cls) and "__init__" not in vars(cls)):
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
