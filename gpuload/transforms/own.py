@@ -9,10 +9,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gpuload.core.draws import Draws, derive
 from gpuload.core.stages import stage
 from gpuload.primitives.collate import collate, decollate
-from gpuload.primitives.items import Sample, image_keys, packed, unpacked
+from gpuload.primitives.items import Key, Known, Sample, image_keys, is_image, packed, unpacked
 from gpuload.primitives.steps import Placed, Step, blamed
 from gpuload.primitives.tags import tagged, tags_in
 from gpuload.primitives.volume import Setting
@@ -92,7 +94,7 @@ def run_where(
 
 
 class OwnStep(Step):
-    """Calls `function` on each sample. An image keeps its geometry if it keeps its key."""
+    """Calls `function` on each sample. An image keeps its geometry by its key, and a new one gets it by its size."""
 
     _name: str | None = None
 
@@ -144,7 +146,7 @@ class OwnStep(Step):
             batch = collate([sample.item for sample in samples], lambda row, _: setting.describe(samples[row].sample))
             batch = self.call_on_batch(batch, lambda: f"the batch with {setting.describe(samples[0].sample)}")
             items = decollate(batch, len(samples))
-            return [sample._replace(item=item) for sample, item in zip(samples, items, strict=True)]
+            return [self.continued(sample, item) for sample, item in zip(samples, items, strict=True)]
         results = []
         for sample in samples:
             name = functools.partial(setting.describe, sample.sample)
@@ -167,6 +169,29 @@ class OwnStep(Step):
         before: Mapping[Any, Any] = sample.known
         if None in before and None not in values:  # a bare image became the first of a tuple
             before = {0: before[None]}
-        return sample._replace(
-            item=item, known={k: known for k, known in before.items() if k in values} | tags_in(item)
-        )
+        known = {key: of_image for key, of_image in before.items() if key in values} | tags_in(item)
+        for key, value in values.items():
+            if key not in known and is_image(value) and not hasattr(value, "affine"):
+                known |= _geometry_for(key, value, sample)
+        return sample._replace(item=item, known=known)
+
+
+def _grid_of(image: Any, known: Known) -> tuple[int, ...]:
+    """The lengths of the spatial axes, if `image` is laid out as `known` says."""
+    shape = tuple(image.shape)
+    return {"first": shape[1:], "last": shape[:-1], "none": shape}[known.traits.layout]
+
+
+def _geometry_for(key: Key, image: Any, sample: Sample) -> dict[Key, Known]:
+    """A new image lies where the sample's images of its size do, or a later Orientation would part it from them."""
+    given = unpacked(sample.item)[1]
+    alike = [
+        known
+        for name, known in sample.known.items()
+        if is_image(given.get(name)) and _grid_of(given[name], known) == _grid_of(image, known)
+    ]
+    if not alike or not all(np.allclose(known.meta.affine, alike[0].meta.affine, atol=1e-3) for known in alike[1:]):
+        return {}
+    deliver = "numpy" if isinstance(image, np.ndarray) else None
+    suspect = any(known.traits.suspect for known in alike)
+    return {key: Known(alike[0].meta, alike[0].traits._replace(deliver=deliver, suspect=suspect))}

@@ -161,3 +161,23 @@ def test_recipes_with_marked_steps_can_be_pickled():
     copy = pickle.loads(pickle.dumps(T.Compose(steps)))
     assert_same(copy({"image": IMAGES[0]})["image"], (IMAGES[0] * 2) ** 2 + 1)
     assert [placed.step.is_cacheable for placed in copy.placed()] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, gpuload.deterministic, gpuload.batched])
+def test_an_image_under_a_new_key_stays_with_those_of_its_size(device, tmp_path, mark):
+    scan = volume((4, 5, 6))
+    item = {"image": save_nifti(tmp_path / "scan.nii", scan, np.diag([-2.0, 1, 1, 1]))}
+    steps = [
+        T.LoadImaged("image", ensure_channel_first=True),
+        mark(lambda sample: sample | {"mask": sample["image"] > 0}),
+        T.Orientationd(("image", "mask"), "RAS"),
+    ]
+    result = apply(T.Compose(steps), item, device)
+    assert_same(result["mask"], scan[None, ::-1] > 0)
+    assert_same(result["mask"].affine, result["image"].affine)
+
+
+def test_a_new_image_gets_no_affine_where_it_could_have_either(tmp_path):
+    item = {k: save_nifti(tmp_path / f"{k}.nii", volume((4, 5, 6)), np.diag([k, 1.0, 1, 1])) for k in (2, 3)}
+    result = T.Compose([T.LoadImaged((2, 3)), lambda sample: sample | {"sum": sample[2] + sample[3]}])(item)
+    assert not hasattr(result["sum"], "affine")
