@@ -100,7 +100,7 @@ class NormalizeIntensity(ArrayTransform):
 
     @property
     def needs_channel_axis(self) -> bool:
-        return self.channel_wise or np.size(self.subtrahend) > 1 or np.size(self.divisor) > 1
+        return self.channel_wise or any(np.asarray(given).size > 1 for given in (self.subtrahend, self.divisor))
 
     def _given(self, volume: Volume, name: str) -> Any:
         if getattr(self, name) is None:

@@ -71,3 +71,8 @@ def test_the_dict_form_measures_each_key_by_itself():
     item = {"a": torch.tensor([[[0.0, 2.0]]]), "b": torch.tensor([[[10.0, 14.0]]]), "c": torch.ones(1, 1, 2)}
     result = T.NormalizeIntensityd(["a", "b"])(item)
     assert [result[key].flatten().tolist() for key in "abc"] == [[-1, 1], [-1, 1], [1, 1]]
+
+
+def test_numbers_for_each_channel_may_be_tensors_that_broadcast(device):
+    mean, deviation = torch.tensor([1.0, 2, 3]).view(3, 1, 1), torch.tensor([4.0, 2, 8]).view(3, 1, 1)
+    assert_as_monai("NormalizeIntensity", volume((3, 5, 7)), device, mean, deviation)
