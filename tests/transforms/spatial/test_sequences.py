@@ -157,3 +157,9 @@ def test_image_and_label_stay_aligned(device, lazy):
     apart = numpy(batch["image"] - 0.25 - batch["label"])
     assert np.abs(apart).max() <= (0.5 if lazy else 0.5 + 0.5 * math.sqrt(2)) + 1e-5
     np.testing.assert_array_equal(batch["image"].affine, batch["label"].affine)
+
+
+def test_a_lazy_spacing_that_changes_nothing_does_not_depend_on_other_samples():
+    images = [meta_tensor(volume((1, 12, 11)), np.diag([spacing, 1, 1, 1.0])) for spacing in (1, 1.3)]
+    recipe = T.Compose([T.Spacing(1.0), T.CenterSpatialCrop(6), T.Rotate(0.4)], lazy=True)
+    assert_identical(recipe(images), [recipe(image) for image in images])
