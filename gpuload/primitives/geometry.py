@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from itertools import product as corners_of
 
 import numpy as np
+import torch
 
+from gpuload.primitives.history import IDENTITY, Meta
 from gpuload.primitives.resample import once_if_alike
 from gpuload.primitives.source import EYE, View, viewed
 from gpuload.primitives.structs import Array, Mask, Pointer, Struct, f64, i32
@@ -75,8 +77,9 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     box = {"before": i32(before if scope.mask is None else before * scope.mask), "size": i32(volume.extent)}
     if (padding := PADDINGS[mode]) is not None:
         return moved.changed(node=Struct("Folded", padding, **box, inner=volume.node))
-    fill = f64(value if volume.dtype.is_floating_point else int(value))
-    return moved.changed(node=Struct("Window", **box, fill=fill, inner=volume.node))
+    # In the volume's type already, since a later step that is fused with this one would not see it rounded.
+    given = torch.tensor(value, dtype=torch.float64) if volume.dtype.is_floating_point else torch.tensor(int(value))
+    return moved.changed(node=Struct("Window", **box, fill=f64(given.to(volume.dtype).item()), inner=volume.node))
 
 
 def window(volume: Volume, start: Array, size: Array, mode: str = "constant", value: float = 0) -> Volume:
@@ -106,6 +109,12 @@ def require_one_grid(volumes: Sequence[Volume]) -> None:
                 setting.warn_once(f"{other.history.origin(row).source}: {both(row)}", "grids")
 
 
+def require_label_fits(volumes: Sequence[Volume]) -> None:
+    """A fixed window may serve images of different sizes, but not a label that would then miss its image."""
+    if any(volume.is_label for volume in volumes):
+        require_one_grid(volumes)
+
+
 def _aligned(first: Volume, other: Volume) -> Mask:
     last = np.zeros((first.scope.count, 3, 1))
     last[:, : first.ndim, 0] = first.shape.T - 1
@@ -113,9 +122,17 @@ def _aligned(first: Volume, other: Volume) -> Mask:
     apart = other.history.affines - first.history.affines
     voxels = np.linalg.pinv(first.history.affines[:, :3, :3]) @ (apart[:, :3, :3] @ corners + apart[:, :3, 3:])
     aligned: Mask = np.abs(voxels).max(axis=(1, 2)) < _SAME_GRID
-    for row in np.flatnonzero(~aligned):  # a bare array has no grid to disagree with
-        aligned[row] = any(volume.history.origin(int(row)).original_affine is None for volume in (first, other))
+    for row in np.flatnonzero(~aligned).tolist():
+        aligned[row] = _cannot_be_compared(first.history.origin(row), other.history.origin(row))
     return aligned
+
+
+def _cannot_be_compared(first: Meta, other: Meta) -> bool:
+    """A bare array has no grid to disagree with. Nor have two pictures that were resized from different sizes."""
+    if first.original_affine is None or other.original_affine is None:
+        return True
+    unplaced = all(np.array_equal(affine, IDENTITY) for affine in (first.original_affine, other.original_affine))
+    return unplaced and first.original_shape != other.original_shape
 
 
 def _grid(volume: Volume, row: int) -> str:

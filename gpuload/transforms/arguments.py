@@ -81,7 +81,11 @@ def per_axis(volume: Volume, name: str, values: Any) -> Array:
         lambda row: (
             f"{name}={values!r} has {len(entries)} entries, but the image of shape "
             f"{tuple(volume.full_shape()[:, row].tolist())} has {volume.ndim} spatial axes after its channel axis. "
-            "Is EnsureChannelFirst missing?"
+            + (
+                "Is EnsureChannelFirst missing?"
+                if len(entries) > volume.ndim
+                else "Give one for each, or drop an axis of one voxel, as a DICOM slice has, with SqueezeDim(dim=-1)."
+            )
         ),
     )
     return np.broadcast_to(np.array([-1 if entry is None else entry for entry in entries])[:, None], (volume.ndim, 1))

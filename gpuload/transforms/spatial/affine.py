@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpuload.backend import check_device
+from gpuload.primitives import geometry
 from gpuload.primitives.items import Key, column
 from gpuload.primitives.resample import once_if_alike, warp
 from gpuload.primitives.structs import Array
@@ -63,6 +64,11 @@ class GridWarp(Resampling):
         check_modes(given["mode"], given["padding_mode"])
         check_device(given["device"])
         whole_numbers("spatial_size", given["spatial_size"], optional=True)
+
+    def require_label_fits(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        """With a `spatial_size`, it is also a crop."""
+        if self.arguments["spatial_size"] is not None:
+            geometry.require_label_fits([trace[key] for key in steps])
 
     def output_shape(self, volume: Volume) -> Array:
         return size_or_own(volume, "spatial_size", self.arguments["spatial_size"])
@@ -149,6 +155,7 @@ class Affine(GridWarp):
         return sent_to(result.noted(matrix=matrix), self.device)
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        self.require_label_fits(trace, steps)
         first = trace[next(iter(steps))]
         super().lower_keys(trace, steps)
         if not self.image_only:
@@ -197,6 +204,7 @@ class RandAffine(GridWarp, RandomTransform):
         affine_ranges(self)
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        self.require_label_fits(trace, steps)
         prepare_to_resample(trace, steps)
         drawn = trace.draws.coin(self.prob)
         for key, step in steps.items():

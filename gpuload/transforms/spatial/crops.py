@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -19,13 +19,6 @@ from gpuload.transforms.base import ArrayTransform, DictForm, RandomTransform
 from gpuload.transforms.spatial.pads import centre_crop, centre_start
 
 Corner = Sequence[int] | int | str | None
-
-
-def _require_label_fits(trace: Trace, keys: Collection[Key]) -> None:
-    """A fixed crop may serve images of different sizes, but not a label that would then miss its image."""
-    volumes = [trace[key] for key in keys]
-    if any(volume.is_label for volume in volumes):
-        geometry.require_one_grid(volumes)
 
 
 def _numbers_in_sample(trace: Trace, key: Key) -> Array:
@@ -89,7 +82,7 @@ class SpatialCrop(ArrayTransform):
         return start, start + second
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
-        _require_label_fits(trace, steps)
+        geometry.require_label_fits([trace[key] for key in steps])
         for key in steps:
             trace[key] = self._cut(trace[key], *self._box(trace, trace[key]))
 
@@ -120,7 +113,7 @@ class CenterSpatialCrop(ArrayTransform):
         whole_numbers("roi_size", self.roi_size, optional=True)
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
-        _require_label_fits(trace, steps)
+        geometry.require_label_fits([trace[key] for key in steps])
         super().lower_keys(trace, steps)
 
     def apply(self, volume: Volume) -> Volume:

@@ -67,6 +67,7 @@ class _Elastic(GridWarp, RandomTransform):
         )
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        self.require_label_fits(trace, steps)
         prepare_to_resample(trace, steps)
         scope, given, first = trace.scope, self.arguments, trace[next(iter(steps))]
         for key in steps:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from gpuload.primitives import geometry
+from gpuload.primitives.items import Key
 from gpuload.primitives.structs import Array
+from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import Sizes, as_tuple, numbers, option, per_axis, require, size_or_own, whole_numbers
 from gpuload.transforms.base import ArrayTransform, DictForm
@@ -135,6 +137,10 @@ class ResizeWithPadOrCrop(Padding):
         super().check()
         padding_method(self.method)
         whole_numbers("spatial_size", self.spatial_size, optional=True)
+
+    def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
+        geometry.require_label_fits([trace[key] for key in steps])
+        super().lower_keys(trace, steps)
 
     def apply(self, volume: Volume) -> Volume:
         size = size_or_own(volume, "spatial_size", self.spatial_size)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import gpuload
 from tests.support import apply, assert_same, draws, meta_tensor, save_nifti, volume
@@ -182,7 +183,7 @@ def test_crops_in_the_tail_keep_image_and_label_together(device):
     [
         (T.CropForegroundd(BOTH, "label"), "label.nii.*no foreground"),
         (T.SpatialCropd(BOTH, roi_start=(9, 0, 0), roi_end=(12, 3, 3)), "image.nii.*leaves nothing"),
-        (T.SpatialPadd(BOTH, (8, 8)), "image.nii.*2 entries"),
+        (T.SpatialPadd(BOTH, (8, 8)), "image.nii.*2 entries.*SqueezeDim"),
         (T.Transposed("image", (0, 2, 1)), "image.nii.*has 4 axes"),
         (T.Zoomd(BOTH, 0.1), "image.nii.*leaves nothing"),
         (T.Spacingd(BOTH, 1e-4), "image.nii.*millimetres"),
@@ -193,3 +194,33 @@ def test_data_that_does_not_fit_a_step_is_named(tmp_path, step, cause):
     item = {key: save_nifti(tmp_path / f"{key}.nii", np.zeros((6, 5, 4), np.float32)) for key in BOTH}
     with pytest.raises(gpuload.DataError, match=cause):
         apply(T.Compose([T.LoadImaged(BOTH), T.EnsureChannelFirstd(BOTH), step]), item, "cpu")
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint8, -1), (np.float16, 0.1)])
+def test_a_pad_value_has_the_images_type_whatever_follows(device, dtype, value):
+    image, pad = volume((1, 3, 4), dtype=dtype), T.BorderPad(1, value=value)
+    assert_same(apply(T.Compose([pad, T.CastToType(np.float32)]), image, device), pad(image).float())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        T.ResizeWithPadOrCropd(BOTH, 4),
+        T.Affined(BOTH, spatial_size=4),
+        T.RandAffined(BOTH, 4),
+        T.Rand3DElasticd(BOTH, (1, 2), (1, 2), 4),
+    ],
+    ids=lambda step: step.name,
+)
+@pytest.mark.parametrize(("shape", "affine"), [((1, 6, 5, 4), OBLIQUE), ((1, 8, 5, 4), None)])
+def test_whatever_crops_refuses_a_label_on_another_grid(step, shape, affine):
+    with pytest.raises(gpuload.DataError, match="grids differ"):
+        step({"image": meta_tensor(volume((1, 6, 5, 4))), "label": meta_tensor(volume(shape), affine)})
+
+
+def test_a_picture_and_a_smaller_mask_share_a_grid_once_resized(device, tmp_path):
+    item = {key: str(tmp_path / f"{key}.png") for key in BOTH}
+    for path, side in zip(item.values(), (16, 8), strict=True):
+        Image.fromarray(volume((side, side), dtype=np.uint8)).save(path)
+    steps = [T.LoadImaged(BOTH, ensure_channel_first=True), T.Resized(BOTH, (6, 6)), T.RandSpatialCropd(BOTH, 4)]
+    assert draws(T.Compose(steps), item, device, 2)["label"].shape == (2, 1, 4, 4)
