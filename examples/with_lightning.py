@@ -48,4 +48,4 @@ if __name__ == "__main__":
     model, (training, validation) = Segmenter(), loaders()
     fitter = trainer(options.folder, devices=options.devices, max_epochs=5)
     fitter.fit(model, training, validation, ckpt_path=options.resume)
-    print(f"validation loss {fitter.validate(model, validation, verbose=False)[0]['loss']:.3f}")
+    fitter.print(f"validation loss {fitter.validate(model, validation, verbose=False)[0]['loss']:.3f}")

@@ -257,6 +257,8 @@ def _prefetched(request: Request, reason: Unclear) -> Route:
     if unused or isinstance(reason, KeepWorkers):
         hint = "" if isinstance(reason, KeepWorkers) else " If its items never change, pass cache=True."
         log.warning("gpuload only prefetches this dataset and caches nothing, because %s.%s", reason, hint)
+    if wishes.meta is True and wishes.transform is None:
+        log.warning("gpuload: meta=True adds nothing to batches that are only prefetched, as here, because %s.", reason)
     delivery = _delivery(request, None, False)
     if wishes.transform is not None:
         is_plain = request.is_batched and (request.is_steered or isinstance(request.dataset, IterableDataset))
