@@ -21,7 +21,8 @@ def load_decathlon_datalist(
     """The samples under `data_list_key` in a Decathlon-style JSON file, with their paths made absolute.
 
     Paths resolve against `base_dir`, or else the file's own folder. With `is_segmentation`, a text `label` is always
-    a path. Any other text is one if it has an image's suffix or names something that exists.
+    a path. Any other text is one if it has an image's suffix or names something that exists, other than
+    a folder of its own image.
     """
     path = os.path.expanduser(data_list_file_path)
     base = os.path.dirname(path) if base_dir is None else os.path.expanduser(base_dir)
@@ -64,7 +65,15 @@ def _sample(entry: Any, base: str, path_keys: set[str]) -> Sample:
         raise DataError(f"expected a path or an object of paths, got {entry!r:.60}")
     if "image" in fields and not _is_text(fields["image"]):
         raise DataError(f"'image' must be a path or a list of paths, got {fields['image']!r:.60}")
-    return {key: _resolved(value, base, key in path_keys) for key, value in fields.items()}
+    sample = {key: _resolved(value, base, key in path_keys) for key, value in fields.items()}
+    # A class or a patient is often named like the folder that the image lies in.
+    names = [key for key, value in sample.items() if key not in path_keys and _holds(value, sample.get("image"))]
+    return sample | {key: fields[key] for key in names}
+
+
+def _holds(folder: Any, image: Any) -> bool:
+    first = image[0] if isinstance(image, list) else image
+    return isinstance(folder, str) and os.path.isabs(folder) and str(first).startswith(folder + os.sep)
 
 
 def _is_text(value: Any) -> bool:

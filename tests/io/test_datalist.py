@@ -185,3 +185,9 @@ def test_missing_and_empty_sources(tmp_path):
         datalist(tmp_path / "nowhere")
     with pytest.raises(DataError, match="no samples"):
         datalist(tmp_path)
+
+
+def test_a_class_named_like_its_folder_stays_a_name(tmp_path):
+    (tmp_path / "tumour").mkdir()
+    (tmp_path / "list.json").write_text(json.dumps([{"image": "tumour/1.png", "label": "tumour"}]))
+    assert datalist(tmp_path / "list.json") == [{"image": str(tmp_path / "tumour/1.png"), "label": "tumour"}]
