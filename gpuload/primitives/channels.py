@@ -113,4 +113,4 @@ def channel_first(volume: Volume) -> Volume:
         lambda _: "it has one axis, but a channel axis and a spatial one are needed. Add EnsureChannelFirst.",
     )
     with volume.scope.everywhere():
-        return rearranged(volume, range(len(volume.full_shape())))
+        return rearranged(volume, range(len(volume.full_shape()))).but(loaded_as=volume.traits.layout)

@@ -32,23 +32,25 @@ def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[An
     if isinstance(value, StoredImage):
         voxels = value.voxels
         scaled = value.slope != 1 or value.intercept != 0
-        return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, value.channel_axis, None, True, scaled)
+        return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, value.channel_axis, None, True, "first", scaled)
     voxels = value.array if isinstance(value, Image) else value
     if isinstance(voxels, torch.Tensor):
         voxels = voxels.detach().as_subclass(torch.Tensor)
-    layout, deliver, tracked = "first", None, True
+    layout, deliver, tracked, loaded_as = "first", None, True, "first"
     if known is not None:
-        tracked = known.traits.tracked
+        tracked, loaded_as = known.traits.tracked, known.traits.loaded_as
         deliver = known.traits.deliver if known.traits.deliver not in ("numpy", "indices", "class indices") else None
         if voxels.ndim == known.traits.ndim + (known.traits.layout != "none"):
             layout = known.traits.layout
+        elif known.traits.layout == "none" and voxels.ndim < known.traits.ndim:  # a slice has no channel axis either
+            layout = "none"
     if isinstance(value, np.ndarray):  # it stays one until a step changes it
         deliver = "numpy"
     if layout == "none" or voxels.ndim == 1:
         voxels, layout = voxels[None], "none"
     elif layout == "last":
         voxels = np.moveaxis(voxels, -1, 0) if isinstance(voxels, np.ndarray) else voxels.movedim(-1, 0)
-    return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, layout, deliver, tracked, False)
+    return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, layout, deliver, tracked, loaded_as, False)
 
 
 def _meta(value: Any, voxels: Voxels, known: Known | None, name: str) -> Meta | Provenance:
@@ -95,12 +97,13 @@ def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None
     arrays, signatures = zip(*map(_as_channel_first, values, known), strict=True)
     if len(set(signatures)) > 1:
         raise Diverges(signatures)
-    stored_as, channels, ndim, layout, deliver, tracked, scaled = signatures[0]
+    stored_as, channels, ndim, layout, deliver, tracked, loaded_as, scaled = signatures[0]
     dtype = voxel_dtype(stored_as)
     assert dtype is not None
     source = _source(arrays, dtype, scope.setting.device.place)
     history = Start(list(map(_meta, values, arrays, known, names)))
-    traits = Traits(dtype, channels, ndim, layout, deliver, tracked, any(k and k.traits.suspect for k in known))
+    suspect = any(k and k.traits.suspect for k in known)
+    traits = Traits(dtype, channels, ndim, layout, deliver, tracked, suspect, loaded_as)
     volume = Volume(scope, source, traits, source.extent, history, key, fastest_axis(source.extent, source.strides[1:]))
     with scope.everywhere():
         volume.require(source.extent.max(axis=0) <= _LONGEST_AXIS, lambda _: f"an axis is longer than {_LONGEST_AXIS}")

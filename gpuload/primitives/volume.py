@@ -118,6 +118,7 @@ class Traits(NamedTuple):
     """What all rows of a volume share. `layout` is where the user sees the channel axis.
 
     `deliver` is a device, "numpy" or "indices" where a step asked for one. A `suspect` volume may hold NaN.
+    `loaded_as` is the file's layout, where a step has taken axis 0 for the channels before EnsureChannelFirst.
     """
 
     dtype: torch.dtype
@@ -127,6 +128,7 @@ class Traits(NamedTuple):
     deliver: str | None = None
     tracked: bool = True
     suspect: bool = False
+    loaded_as: Layout = "first"
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ class Transpose(ArrayTransform):
         elif order[0] == 0:
             volume, spatial = channels.channel_first(volume), np.array(order[1:]) - 1
         else:
-            return channels.rearranged(volume, order).noted(indices=order)
+            return channels.rearranged(channels.channel_first(volume), order).noted(indices=order)
         permuted = geometry.permute(volume, spatial[:, None])
         return replace(permuted, history=volume.moved(permuted.extent, None, indices=order).history)
 

@@ -23,6 +23,7 @@ from gpuload.transforms.arguments import as_tuple, require, unsupported
 from gpuload.transforms.base import ArrayTransform, DictForm, DType
 
 _CHANNEL_DIMS = {"first": 0, "last": -1, "none": float("nan")}
+_LOADED_DIMS: dict[str, int | str] = {"last": -1, "none": "no_channel"}
 
 
 class _Decoded:
@@ -188,6 +189,9 @@ class EnsureChannelFirst(ArrayTransform):
 
     def apply(self, volume: Volume) -> Volume:
         axes, dim = list(range(len(volume.full_shape()))), self.channel_dim
+        if dim is None:
+            dim = _LOADED_DIMS.get(volume.traits.loaded_as)
+        volume = volume.but(loaded_as="first")
         if dim == "no_channel":
             return channels.rearranged(volume.changed(), [None, *axes])
         if isinstance(dim, int):

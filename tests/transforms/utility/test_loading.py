@@ -147,3 +147,19 @@ def test_nan_may_be_removed_before_it_spreads(device, spoiled, mend, in_tail):
     steps = [T.RandFlipd("image", 0.0)] * in_tail + [mend, T.NormalizeIntensityd("image")]
     batch = draws(recipe(*steps), spoiled[0], device, 2)
     assert_same(numpy(batch["image"])[1], M.NormalizeIntensity()(np.nan_to_num(spoiled[1])), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "step"),
+    [
+        ((6, 5, 4), lambda T: T.MaskIntensityd("image", mask_key="image")),
+        ((6, 5, 4), lambda T: T.Lambdad("image", lambda scan: scan[:, :, 1])),
+        ((6, 5, 4), lambda T: T.Compose([T.Flipd("image", 0), T.Lambdad("image", abs)])),
+        ((6, 5, 4, 2), lambda T: T.Flipd("image", 0)),
+        ((6, 5, 4, 2), lambda T: T.Transposed("image", (1, 0, 2, 3))),
+    ],
+)
+def test_the_channel_axis_is_still_found_after_other_steps(device, tmp_path, shape, step):
+    item = {"image": save_nifti(tmp_path / "scan.nii", volume(shape))}
+    ours, theirs = ([X.LoadImaged("image"), step(X), X.EnsureChannelFirstd("image")] for X in (T, M))
+    assert_same(apply(T.Compose([*ours, ours[-1]]), item, device)["image"], M.Compose(theirs)(item)["image"])
