@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -86,21 +86,31 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
         self._index = index
-        with torch.cuda.device(index):
+        with self._current():
             self._cupy = _import_cupy()
         self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "stage", "keep")}  # type: ignore[no-untyped-call]
         self._streams: dict[int, Any] = {}
 
+    def _current(self) -> AbstractContextManager[Any]:
+        """A new thread starts on GPU 0. CuPy's guard and torch's for streams switch back to it on leaving, which
+        would give every rank a context there. This one does not."""
+        return torch.cuda.device(self._index)
+
+    @contextmanager
+    def _on_side(self, purpose: str) -> Iterator[None]:
+        with self._current(), torch.cuda.stream(self._side[purpose]):
+            yield
+
     def _build(self, variant: Variant) -> Kernel:
         cuda, index = self._cupy.cuda, self._index
-        with cuda.Device(index):
+        with self._current():
             module = self._cupy.RawModule(code=variant.source(), options=NVRTC_OPTIONS)
             launch = grid_launcher(variant, module.get_function("kernel"))
 
         def launch_here(table: int, extent: Extent, buffers: list[int], stream: Any) -> None:
             if cuda.runtime.getDevice() == index:
                 return launch(table, extent, buffers, stream)
-            with cuda.Device(index):
+            with self._current():
                 return launch(table, extent, buffers, stream)
 
         return launch_here
@@ -117,7 +127,7 @@ class CudaDevice(Device):
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         runtime = self._cupy.cuda.runtime
         try:
-            with self._cupy.cuda.Device(self._index):
+            with self._current():
                 runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)
         except runtime.CUDARuntimeError as error:
             raise MemoryError(f"could not pin {size} bytes: {error}") from error
@@ -127,12 +137,13 @@ class CudaDevice(Device):
 
     def _unregister(self, address: int, _kept_mapped: object, owner: int) -> None:
         if os.getpid() == owner:  # a forked child has no CUDA context
-            torch.cuda.synchronize(self._index)  # a queued kernel may still read it
-            self._cupy.cuda.runtime.hostUnregister(address)
+            with self._current():
+                torch.cuda.synchronize(self._index)  # a queued kernel may still read it
+                self._cupy.cuda.runtime.hostUnregister(address)
 
     def lasting_memory(self, size: int) -> torch.Tensor:
         """torch has a pool for each stream. In the one for working memory, a slab would pin a far larger block."""
-        with torch.cuda.stream(self._side["keep"]):
+        with self._on_side("keep"):
             memory = self.empty(size, torch.uint8)
         self.use([memory])
         return memory
@@ -150,7 +161,7 @@ class CudaDevice(Device):
         return self._streams[current.cuda_stream]
 
     def aside(self, purpose: Literal["fill", "stage"]) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._side[purpose])
+        return self._on_side(purpose)
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._index).record_event()
@@ -167,5 +178,6 @@ class CudaDevice(Device):
         torch.cuda.current_stream(self._index).synchronize()
 
     def settle(self) -> None:
-        torch.cuda.synchronize(self._index)
-        torch.cuda.empty_cache()
+        with self._current():
+            torch.cuda.synchronize(self._index)
+            torch.cuda.empty_cache()

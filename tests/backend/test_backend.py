@@ -1,6 +1,8 @@
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 
 import gpuload
 from gpuload import transforms as T
-from gpuload.backend import compiler, cuda, get_device
+from gpuload.backend import Variant, compiler, cuda, get_device
 from gpuload.core.memory import ram
 from tests.nvrtc import compile_errors
 from tests.simulated_gpu import SIMULATED_GPU
@@ -51,6 +53,38 @@ def test_a_gpu_without_cupy_gives_the_install_command_and_never_the_cpu(monkeypa
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     with pytest.raises(gpuload.SetupError, match=rf'pip install "cupy-cuda{version[:2]}x'):
         gpuload.Dataset([volume((1, 2, 2))])[0]
+
+
+def test_work_for_another_gpu_never_switches_to_the_first(monkeypatch):
+    """Only torch.cuda.device leaves a GPU without making a context on the one that was current before."""
+    current, seen = [0], []
+
+    @contextmanager
+    def guard(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    def note(*_, **__):
+        seen.append(current[-1])
+        return MagicMock()
+
+    cupy = MagicMock()
+    cupy.cuda.runtime.hostRegister = cupy.cuda.runtime.hostUnregister = note
+    cupy.RawModule.return_value.get_function.return_value = note
+    monkeypatch.setattr(cuda, "_import_cupy", lambda: cupy)
+    monkeypatch.setattr(torch.cuda, "device", guard)
+    monkeypatch.setattr(torch.cuda, "Stream", MagicMock())
+    for name in ("stream", "synchronize", "empty_cache"):
+        monkeypatch.setattr(torch.cuda, name, note)
+
+    gpu = cuda.CudaDevice(3)
+    with gpu.aside("fill"):
+        pass
+    gpu.host_memory(100)
+    gpu.kernel(Variant("sweep", "int", 4, 1))(0, (1, 1, 1, 1, 1), [0], None)
+    gpu.settle()
+    assert seen == [3] * 7 and not cupy.cuda.Device.called
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
