@@ -7,9 +7,11 @@ import enum
 import functools
 import inspect
 import os
+import pickle
 import sys
 import sysconfig
 import types
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,8 +55,9 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 class _Digest:
-    def __init__(self) -> None:
+    def __init__(self, of_sample: bool = False) -> None:
         self.hash = xxhash.xxh3_128()
+        self._of_sample = of_sample
         self._seen: dict[int, tuple[int, object]] = {}
 
     def text(self, *parts: object) -> None:
@@ -157,10 +160,10 @@ class _Digest:
         elif (
             _is_library(type(value).__module__)
             and not callable(value)
-            and " at 0x" not in (shown := repr(value))
             and not dataclasses.is_dataclass(value)
+            and (self._of_sample or " at 0x" not in repr(value))
         ):
-            self.text(shown)
+            self._opaque(value)
         else:
             slots = [name for base in type(value).__mro__ for name in np.atleast_1d(vars(base).get("__slots__", ()))]
             held = getattr(value, "__dict__", None)
@@ -169,6 +172,13 @@ class _Digest:
                 held = {name: inner for name, inner in held.items() if name not in scratch}  # left by the last call
             self._each((getattr(value, "__name__", None), held))
             self._each(getattr(value, name, None) for name in slots if not name.startswith("__"))
+
+    def _opaque(self, value: Any) -> None:
+        """Neither the repr nor the attributes of a picture or a table show its data. The pickle is only hashed."""
+        try:
+            self.hash.update(pickle.dumps(value, protocol=5))
+        except Exception:  # a sample that cannot be told from others must match none of them
+            self.text(uuid.uuid4().hex if self._of_sample else repr(value))
 
 
 def digest(value: Any) -> str:
@@ -203,23 +213,23 @@ class Identifier:
         paths = [path for step in self._loaders for path in step.paths(item)]
         files = [file_state(file) for path in paths for file in io.source_files(path)]
         if self.has_own_steps:  # they may open any path
-            files += [file_state(path) for path in _texts(item) if os.path.isfile(path)]
+            files += [file_state(path) for path in texts_in(item) if os.path.isfile(path)]
         images = [key for key, value in values.items() if is_image(value)]
         passed = (
             {} if self._read is None else {k: v for k, v in values.items() if k not in self._read and k not in images}
         )
         read = [(key, None if key in passed else value) for key, value in values.items()]
         unguarded = [key for key in images if self._guarded is not None and key not in self._guarded]
-        state = _Digest()
+        state = _Digest(of_sample=True)
         state.text(getattr(form, "__name__", None), files, unguarded)
         for key, value in read:
             state.text(key, value) if type(value) is str else state.add((key, value))
         return Identity(state.hash.hexdigest(), files, passed)
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str | os.PathLike):
         yield os.fsdecode(value)
     elif isinstance(value, Mapping | list | tuple):
         for inner in unpacked(value)[1].values():
-            yield from _texts(inner)
+            yield from texts_in(inner)

@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import io
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
+from scipy import sparse
 
 import gpuload
 from gpuload import transforms as T
@@ -190,6 +194,40 @@ def test_a_changed_array_is_rebuilt(folder):
     decoded_by(arrays, [T.ScaleIntensity()], folder)
     arrays[2][0, 4, 4] += 1
     assert decoded_by(arrays, [T.ScaleIntensity()], folder) == 1
+
+
+@pytest.mark.parametrize(
+    ("hide", "show", "decoded_again"),
+    [
+        (Image.fromarray, np.array, 1),
+        (lambda array: io.BytesIO(array.tobytes()), lambda file: np.frombuffer(file.getvalue(), np.uint8), 1),
+        (lambda array: array.data, np.array, 4),  # it cannot be pickled, so it is never found again
+    ],
+)
+def test_samples_whose_repr_hides_their_data_stay_apart(folder, hide, show, decoded_again):
+    step = gpuload.deterministic(lambda sample: show(sample).reshape(1, 3, 3))
+    for decoded in (4, decoded_again):
+        samples = [hide(np.full((3, 3), number, np.uint8)) for number in range(4)]
+        dataset = gpuload.PersistentDataset(samples, step, folder, device="cpu")
+        assert [int(batch.max()) for batch in gpuload.DataLoader(dataset)] == [0, 1, 2, 3]
+        assert dataset.cache.stats().decoded == decoded
+
+
+def test_a_change_to_a_table_whose_repr_hides_its_data_rebuilds(folder):
+    arrays = [np.full((1, 3, 3), float(i), np.float32) for i in range(2)]
+    for gains in ([1, 2], [1, 3]):
+        table = sparse.csr_array([gains])
+        step = gpuload.deterministic(lambda x, table=table: x * int(table[0, int(x.max())]))
+        dataset = gpuload.PersistentDataset(arrays, step, folder, device="cpu")
+        assert [int(batch.max()) for batch in gpuload.DataLoader(dataset)] == [0, gains[1]]
+
+
+def test_a_folder_that_is_deleted_during_a_run_is_made_again(files, folder):
+    dataset = gpuload.PersistentDataset(files, scan_recipe(), folder, device="cpu", **NO_MEMORY)
+    wanted = epochs(dataset)
+    shutil.rmtree(folder)
+    assert_identical(epochs(dataset), wanted)
+    assert (folder / "gpuload-format-1").exists()
 
 
 _OWN = """

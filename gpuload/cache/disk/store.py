@@ -160,7 +160,9 @@ class FileStore(Store):
         """Without fsync: what a power cut leaves behind fails its checksums."""
         for key, pieces in entries:
             path = Path(self.path(key))
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.parent.is_dir():
+                self.prepare()  # the folder may have been deleted during the run
+                path.parent.mkdir(parents=True, exist_ok=True)
             unfinished = path.with_name(f"{key}.{uuid.uuid4().hex}.part")
             try:
                 with unfinished.open("xb") as file:
