@@ -119,7 +119,8 @@ class Resident:
             moved.cells[:, :, ADDRESS] += copy.memory.data_ptr() - slab.memory.data_ptr() - int(slab.bounds[first])
             moved.tiers[:], moved.slabs[:] = tier, copy
             with Ledger.lock:
-                if entries.tiers[0] > Tier.HOST and self.holds(copy.samples).any():  # another thread was quicker
+                was_beaten = entries.tiers[0] > Tier.HOST and self.holds(copy.samples).any()  # by another thread
+                if was_beaten or not self.capacity:
                     self.held[tier] -= charge
                 else:
                     self.directory.put(copy.samples, moved)
@@ -185,8 +186,9 @@ class Resident:
             return [self.directory.take(slab.samples) for tier in self._slabs for slab in tier]
 
     def drain(self) -> Iterator[Entries]:
-        """Gives up one slab after another."""
+        """Gives up one slab after another, for good: the budgets are the next cache's, even if a pass still runs."""
         with self._moving:
+            self.capacity = 0
             self._expire_plans()
             for tier in (Tier.VRAM, Tier.HOST):
                 while self._slabs[tier]:

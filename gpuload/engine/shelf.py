@@ -81,9 +81,13 @@ class Shelf:
                 entries = Entries.joined([on_disk[sample][0] for sample in members])
                 try:
                     self._take_slab(entries, members, on_disk[members[0]][1], fetched)
+                    continue
                 except Damaged as fault:
                     self.disk.discard(fault)
-                    missing += self.take(members.tolist(), fetched)
+                except torch.OutOfMemoryError:
+                    if not self._resident.give_way():
+                        raise
+                missing += self.take(members.tolist(), fetched)
         return missing
 
     def _slabs(self, samples: Array) -> Iterator[Array]:
@@ -154,7 +158,7 @@ def _alike(first: Any, second: Any) -> bool:
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return False
         if str(first.dtype).removeprefix("torch.").startswith("float") and 0 not in first.shape:
-            a, b = torch.as_tensor(first).double(), torch.as_tensor(second).double()
+            a, b = torch.as_tensor(first).cpu().double(), torch.as_tensor(second).cpu().double()
             return torch.allclose(a, b, 0, _ROUNDING * float(a.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
     (form, values), (other_form, others) = unpacked(first), unpacked(second)
     if form is None or form is not other_form:

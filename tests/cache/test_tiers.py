@@ -124,6 +124,19 @@ def test_lowering_a_budget_frees_the_memory_at_once(files, device):
     assert len(list(running)) == len(loader) - 1
 
 
+@pytest.mark.parametrize(
+    "change", [lambda dataset: dataset.set_data(dataset.data), lambda dataset: dataset.cache.clear()]
+)
+def test_a_pass_that_outlives_its_cache_takes_no_second_budget(files, device, from_vram, change):
+    loader = loader_of(files, device, vram_budget=120_000, host_budget=120_000)
+    running = iter(loader)
+    batches, old = [next(running)], loader.cache.engine.resident
+    change(loader.dataset)
+    batches += running
+    assert old.held == [0, 0]
+    assert_identical(batches + epochs(loader, 2), from_vram)
+
+
 def test_a_dropped_loader_frees_its_cache_without_the_collector(files, device):
     gc.disable()
     try:
@@ -232,18 +245,26 @@ def test_refused_pinning_falls_to_the_next_tier(files):
     assert (loader.cache.stats().host_bytes, loader.cache.stats().misses) == (0, 3 * SCANS)
 
 
-def test_running_out_of_vram_while_filling_falls_to_the_next_tier(files):
+@pytest.mark.parametrize("from_disk", [False, True])
+def test_running_out_of_vram_while_filling_falls_to_the_next_tier(tmp_path, from_disk):
     class Crowded(SimulatedGpu):
         def empty(self, shape, dtype):
             if loader.cache.stats().vram_items >= 3:
                 raise torch.OutOfMemoryError
             return super().empty(shape, dtype)
 
+        def lasting_memory(self, size):
+            return self.empty(size, torch.uint8)
+
     large = [volume((1, 130, 130, 130), seed) for seed in range(4)]
-    loader = loader_of(large, Crowded(), T.RandSpatialCrop(4), vram_budget="1GB", num_workers=1)
+    folder = tmp_path if from_disk else None
+    if from_disk:
+        loader_of(large, "cpu", T.RandSpatialCrop(4), cache_dir=folder).cache.fill()
+    loader = loader_of(large, Crowded(), T.RandSpatialCrop(4), vram_budget="1GB", num_workers=1, cache_dir=folder)
     loader.cache.fill()
     stats = loader.cache.stats()
     assert stats.vram_items < 3 and stats.vram_items + stats.host_items == 4
+    assert stats.decoded == (0 if from_disk else 4)
 
 
 def test_a_share_is_of_the_devices_memory(files, device):
