@@ -17,15 +17,20 @@ __all__ = ["Device", "DeviceLike", "Extent", "Kernel", "Variant", "check_device"
 DeviceLike = Device | torch.device | str | int | None
 
 
+def _place(device: torch.device | str | int) -> torch.device:
+    return torch.device(device) if isinstance(device, str | torch.device) else torch.device("cuda", device)
+
+
 def check_device(device: DeviceLike) -> None:
     """Refuses a misspelt or unsupported device without starting CUDA."""
-    if isinstance(device, str | torch.device):
-        try:
-            kind = torch.device(device).type
-        except RuntimeError:
-            kind = None
-        if kind not in ("cpu", "cuda"):
-            raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    if device is None or isinstance(device, Device):
+        return
+    try:
+        kind = _place(device).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
 
 
 def get_device(device: DeviceLike = None) -> Device:
@@ -35,7 +40,7 @@ def get_device(device: DeviceLike = None) -> Device:
     check_device(device)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    place = _place(device)
     if place.type == "cpu":
         return _host()
     if not torch.cuda.is_available():

@@ -43,6 +43,11 @@ def _split(transform: Callables, data: Sequence[Any]) -> Split:
     return Split.of(recipe if type(recipe) is Compose else Compose(recipe, lazy=None))
 
 
+def _check_data(data: Any) -> None:
+    if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise TypeError(f"data must be a list of samples, got {type(data).__name__}. gpuload.datalist makes one.")
+
+
 def _snapshot(data: Sequence[Any]) -> Sequence[Any]:
     """So that a list which the user goes on changing cannot part the cache from its samples."""
     return [dict(item) if type(item) is dict else item for item in data] if isinstance(data, list) else data
@@ -63,8 +68,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         device: DeviceLike = None,
         on_error: OnError = "raise",
     ) -> None:
-        if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-            raise TypeError(f"data must be a list of samples, got {type(data).__name__}. gpuload.datalist makes one.")
+        _check_data(data)
         check_device(device)
         options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
         self._data, self._transform = data, transform
@@ -84,6 +88,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     def set_data(self, data: Sequence[Any]) -> None:
         """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
+        _check_data(data)
         self._data = data
         self.cache.options.capacity = self._capacity()
         self.cache.replace(_snapshot(data))

@@ -147,6 +147,4 @@ def _other(key: Key, values: Array, output: Output) -> Callable[[Tensors, int], 
         stacked = np.array(values.tolist()) if alike else None
     if stacked is not None and stacked.dtype != object:
         return lambda _, batch: device.upload(torch.from_numpy(stacked[starts[batch] : starts[batch + 1]].copy()))
-    return lambda _, batch: on_device(
-        {key: collate_values(values[starts[batch] : starts[batch + 1]].tolist())}, device
-    )[key]
+    return lambda _, batch: on_device({key: collate_values(output.plain(values, batch))}, device)[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -77,4 +78,4 @@ def detached(value: Any) -> Any:
     if type(value) in (dict, list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         form, values = unpacked(value)
         return packed(form, {key: detached(inner) for key, inner in values.items()})
-    return value
+    return copy.deepcopy(value) if isinstance(value, dict | list | set | bytearray) else value

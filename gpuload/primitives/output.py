@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, detached, packed
 from gpuload.primitives.source import row_major
@@ -107,6 +108,13 @@ class Output:
             return {image.buffer: self.program.result(image.out) for image in self.images.values()}
         return self.program.run(batch)
 
+    def plain(self, values: Array, batch: int) -> list[Any]:
+        """A batch's values of a key that is no image, for reading on the current stream."""
+        rows: list[Any] = values[self.starts[batch] : self.starts[batch + 1]].tolist()
+        if (device := self.program.device).is_gpu:  # the head's stream could reuse a tensor before it has been read
+            map_tensors(rows, lambda tensor: device.use([tensor]))
+        return rows
+
     def samples(self, tensors: Tensors, batch: int = 0) -> list[Sample]:
         first, end = self.starts[batch : batch + 2]
         columns: dict[Key, Sequence[Any]] = {}
@@ -116,7 +124,7 @@ class Output:
                     delivered(t, value.traits) for t in value.rows(tensors[value.buffer], batch, first, end)
                 ]
             else:
-                columns[key] = [detached(item) for item in value[first:end]]
+                columns[key] = [detached(item) for item in self.plain(value, batch)]
         numbers = zip(*(values[first:end].tolist() for values in self.rows[2:]), strict=True)
         return [
             Sample(

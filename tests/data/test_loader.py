@@ -17,6 +17,7 @@ import gpuload
 from gpuload import transforms as T
 from gpuload.backend import get_device
 from gpuload.engine import feed
+from tests.simulated_gpu import SimulatedGpu
 from tests.support import assert_identical, assert_same, numpy, save_nifti, scan_recipe, volume, write_scans
 
 
@@ -235,6 +236,32 @@ def test_a_step_that_writes_into_its_input_changes_neither_the_cache_nor_the_lis
     assert not items[0]["image"].any() and not items[0]["tags"]
 
 
+@pytest.mark.parametrize("mark", [gpuload.deterministic, lambda step: step])
+def test_a_step_cannot_write_into_other_containers_either(mark):
+    def vandal(sample):
+        sample["counts"]["calls"] += 1
+        sample["seen"].add(len(sample["seen"]))
+        return sample
+
+    items = [collections.OrderedDict(counts=collections.Counter(), seen=set())]
+    dataset = gpuload.Dataset(items, mark(vandal), device="cpu")
+    assert dataset[0] == dataset[0] == {"counts": {"calls": 1}, "seen": {0}}
+    assert items == [{"counts": {}, "seen": set()}]
+
+
+@pytest.mark.parametrize("collate_fn", [None, gpuload.list_data_collate])
+def test_tensors_of_the_head_that_are_no_images_are_held_for_the_callers_stream(collate_fn):
+    class Watched(SimulatedGpu):
+        def use(self, tensors, after=None):
+            if threading.current_thread() is threading.main_thread():
+                held.extend(tensor.tolist() for tensor in tensors if tensor.dtype == torch.int16)
+
+    held = []
+    step = gpuload.deterministic(lambda sample: sample | {"extra": [torch.tensor([sample["id"]], dtype=torch.int16)]})
+    list(gpuload.DataLoader(numbered(3, Watched(), step, gpuload.Dataset), collate_fn=collate_fn))
+    assert held == [[0], [1], [2]]
+
+
 @pytest.mark.parametrize("kind", [gpuload.CacheDataset, gpuload.Dataset])
 def test_two_iterators_at_once(kind):
     together, apart = (gpuload.DataLoader(numbered(6, kind=kind), 2, shuffle=True, seed=0) for _ in range(2))
@@ -401,8 +428,24 @@ def test_bad_loader_arguments_are_refused(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"vram_budget": "8 lots"}, {"host_budget": 0.5}, {"cache_rate": 2}, {"cache_num": -1}, {"disk_budget": 1}],
+    [
+        {"vram_budget": "8 lots"},
+        {"host_budget": 0.5},
+        {"cache_rate": 2},
+        {"cache_num": -1},
+        {"disk_budget": 1},
+        {"device": -1},
+        {"device": 0.5},
+    ],
 )
 def test_bad_dataset_arguments_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         numbered(2, **options)
+
+
+@pytest.mark.parametrize("data", ["scans", {"image": "a.nii"}, iter([])])
+def test_set_data_refuses_what_is_no_list_and_changes_nothing(data):
+    dataset = numbered(2)
+    with pytest.raises(TypeError, match="list of samples"):
+        dataset.set_data(data)
+    assert len(dataset) == len(dataset.data) == 2
