@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from monai.transforms import LazyTrait, Randomizable
+from monai.transforms import LazyTrait, LoadImage, LoadImaged, Randomizable
 
 from gpuload.adapters.arguments import is_monai_class
 from gpuload.adapters.keyed import KeyedStep
@@ -40,6 +41,12 @@ class Fallback(KeyedStep):
     @property
     def fallback(self) -> str:
         return self._reason
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """MONAI's own readers need no lock, since its CacheDataset runs them on threads too."""
+        loader = self.function._loader if type(self.function) is LoadImaged else self.function
+        is_safe = type(loader) is LoadImage and all(type(r).__module__.startswith("monai.") for r in loader.readers)
+        return nullcontext() if is_safe else super().turn()
 
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         given, crop = [], 0

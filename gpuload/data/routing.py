@@ -25,7 +25,7 @@ from gpuload.data.collate import list_data_collate
 from gpuload.data.concat import ConcatRoute, collate_tagged, part_of
 from gpuload.data.dataset import CacheDataset, Dataset, Folder
 from gpuload.data.order import below_subsets
-from gpuload.data.pace import workers_are_faster
+from gpuload.data.pace import IN_THE_LOOP, uncached_share, workers_are_faster
 from gpuload.data.persistent import LMDBDataset, PersistentDataset
 from gpuload.data.prefetch import PrefetchRoute, variant_of
 from gpuload.data.route import KernelRoute, Route, Threads
@@ -179,7 +179,7 @@ def _translated(request: Request, source: Source) -> KernelRoute:
     map_tensors(held[:1], lambda tensor: on_gpu.append(tensor.is_cuda))
     dataset = _dataset(source, recipe, dataclasses.replace(wishes, vram_budget=0) if any(on_gpu) else wishes)
     split = dataset.cache.split
-    _require_gain(request, source, split, recomputes=dataset.cache_num < len(dataset) and dataset.cache_dir is None)
+    _require_gain(request, source, split, uncached_share(dataset))
     if held:
         _tell_once(
             "gpuload: MONAI has filled a cache of its own first. To skip that wait and its memory, build the dataset "
@@ -208,16 +208,24 @@ def _dataset(source: Source, recipe: Adapted, wishes: Wishes) -> CacheDataset:
     return dataset
 
 
-def _require_gain(request: Request, source: Source, split: Split, recomputes: bool) -> None:
-    repeated = [step for _, step, _ in (split.steps if recomputes else split.tail) if step.fallback]
+def _require_gain(request: Request, source: Source, split: Split, uncached: float) -> None:
+    in_head, in_tail = ([step for _, step, _ in steps if step.fallback] for steps in (split.head, split.tail))
+    repeated = in_head * (uncached > 0) + in_tail
     collate = request.collate_fn if _is_your_own(request.collate_fn) and request.is_batched else None
     if request.wishes.cache or not len(source.data) or not (repeated or collate):
         return
     fallbacks = [f"{step.name}: {step.fallback}" for _, step, _ in split.steps if step.fallback]
-    if len(repeated) == len(split.steps) and repeated and not source.filled:
+    if len(repeated) == len(split.steps) and (uncached == 1 or not in_head) and repeated and not source.filled:
         raise KeepWorkers(f"all of its steps run in Python, from {repeated[0].name} on{_fix(repeated[0])}", fallbacks)
-    in_python = partial(adapters.holds_any, [getattr(step, "function", step) for step in repeated])
-    if request.workers and workers_are_faster(source, request.workers, in_python, collate):
+
+    def weight(step: Any) -> float:
+        """Those of the head run one at a time too, but ahead of the loop, and only for what is not cached."""
+        in_loop, ahead = (
+            adapters.holds_any([getattr(s, "function", s) for s in steps], step) for steps in (in_tail, in_head)
+        )
+        return IN_THE_LOOP if in_loop else uncached * ahead
+
+    if request.workers and workers_are_faster(source, request.workers, weight, collate):
         names = ", ".join(dict.fromkeys([step.name for step in repeated] + ["collate_fn"] * (collate is not None)))
         raise KeepWorkers(f"its workers run {names} faster{_fix(repeated[0]) if repeated else ''}", fallbacks)
 

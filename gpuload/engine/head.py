@@ -26,6 +26,7 @@ from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Rows, Scope, Setting
+from gpuload.transforms.own import OneAtATime
 
 # Small samples go through the head together, until they come to this many bytes.
 SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
@@ -33,8 +34,13 @@ SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
 _COPIES = 4
 
 
-def _bytes_in(item: Any) -> int:
+def bytes_in(item: Any) -> int:
     return sum(getattr(value, "nbytes", 0) for value in unpacked(item)[1].values())
+
+
+def may_wait() -> bool:
+    """Not inside a step of the user's that asks for a sample: the other threads may be waiting for that step to end."""
+    return not OneAtATime.lock._is_owned()  # type: ignore[attr-defined]
 
 
 def missing_files(data: Sequence[Any], samples: Array, split: Split) -> dict[int, list[str]]:
@@ -78,7 +84,7 @@ class Head:
         """The most that any sample has taken, or a guess from `sample` before there is one."""
         if not self._largest:
             item = self.data[sample]
-            self._largest = max(1, _bytes_in(item) + sum(map(io.decoded_size_hint, self.split.paths(item))))
+            self._largest = max(1, bytes_in(item) + sum(map(io.decoded_size_hint, self.split.paths(item))))
         return self._largest
 
     @contextmanager
@@ -86,7 +92,7 @@ class Head:
         """For work on samples of `size` bytes."""
         need = _COPIES * max(size, SLAB_BYTES)
         with self._turns:
-            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room)
+            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room or not may_wait())
             self._busy += need
             self.working_bytes = max(self.working_bytes, self._busy)
         try:
@@ -106,7 +112,7 @@ class Head:
             for prepare in self._preparations:
                 item = prepare(item)
             decoded.append(Sample(item, len(decoded), index, 0, 0, known))
-            total += (size := _bytes_in(item))
+            total += (size := bytes_in(item))
             self._largest = max(self._largest, size)
             if total >= limit:
                 break

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -121,6 +122,9 @@ class OwnStep(Step):
     def fallback(self) -> str | None:
         return f"your own step, called once for each {'batch' if self.is_batched else 'sample'}"
 
+    def turn(self) -> AbstractContextManager[Any]:
+        return OneAtATime.lock
+
     def call(self, sample: Sample) -> Any:
         return self.on_part(self.function, tagged(sample))
 
@@ -150,7 +154,7 @@ class OwnStep(Step):
         results = []
         for sample in samples:
             name = functools.partial(setting.describe, sample.sample)
-            with OneAtATime.lock, blamed(self, name), stage("own step", self.name):
+            with self.turn(), blamed(self, name), stage("own step", self.name):
                 results += self.samples_from(self._checked(self.call(sample)), sample, placed)
         return results
 

@@ -281,6 +281,13 @@ def test_workers_are_kept_for_slow_steps_in_python(files, caplog):
     assert is_translated(gpuload.wrap(loader, cache=True))
 
 
+def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files):
+    recipe = M.Compose([*fixed().transforms, gpuload.deterministic(slow)])
+    loader = D.DataLoader(D.Dataset(files, recipe), num_workers=2)
+    assert is_translated(gpuload.wrap(loader, host_budget="1GB"))
+    assert "in 2 workers" in str(gpuload.wrap(loader, host_budget="1kB").plan)
+
+
 def test_a_random_dataset_inside_another_is_not_frozen(files):
     inner = D.Dataset(files, M.Compose([*head(), M.RandGaussianNoised("image", 1.0)]))
     wrapped = gpuload.wrap(D.DataLoader(D.Dataset(inner, M.ScaleIntensityd("image"))))
