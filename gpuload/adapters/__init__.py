@@ -16,6 +16,7 @@ from gpuload.primitives.history import Meta
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.steps import Placed, Step
 from gpuload.transforms.base import Transform
+from gpuload.transforms.compose import Compose
 from gpuload.transforms.own import Marked
 
 
@@ -84,6 +85,9 @@ def adopt(transform: Any, data: Sequence[Any] = ()) -> Any:
     from gpuload.adapters.translate import translated, with_context
 
     return with_context(translated(transform, data))
+
+
+Compose.adopt = adopt
 
 
 def source_of(dataset: Any) -> Source:

@@ -44,7 +44,8 @@ class Fallback(KeyedStep):
 
     def turn(self) -> AbstractContextManager[Any]:
         """MONAI's own readers need no lock, since its CacheDataset runs them on threads too."""
-        loader = self.function._loader if type(self.function) is LoadImaged else self.function
+        function: Any = self.function
+        loader = function._loader if type(function) is LoadImaged else function
         is_safe = type(loader) is LoadImage and all(type(r).__module__.startswith("monai.") for r in loader.readers)
         return nullcontext() if is_safe else super().turn()
 

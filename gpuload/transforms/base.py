@@ -57,6 +57,10 @@ class Transform(Step):
         """The steps that it stands for. With `lazy` None, each follows its own argument."""
         return [Placed(position, self, bool(self.arguments.get("lazy")) if lazy is None else lazy)]
 
+    def steps_for(self, items: Sequence[Any]) -> list[Placed]:
+        """Those that a direct call runs."""
+        return self.placed()
+
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Self:
         """Draws from a generator of its own from now on, and no longer from torch's."""
         if seed is None and state is not None:
@@ -70,8 +74,8 @@ class Transform(Step):
         return torch_seed(self._generator)
 
     def __call__(self, data: Any, /) -> Any:
-        steps = self.placed()
         items = data if isinstance(data, list) else [data]
+        steps = self.steps_for(items)
         tensors = (v for item in items for v in unpacked(item)[1].values() if isinstance(v, torch.Tensor) and v.ndim)
         device = get_device(next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu"))
         labels = frozenset[Key]().union(*(placed.step.label_keys() for placed in steps))

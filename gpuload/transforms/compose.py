@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -38,6 +38,9 @@ class Compose(Transform):
     transform's own `lazy` decides.
     """
 
+    # Set by the adapters, a layer above: it translates the transforms of MONAI's that a recipe holds.
+    adopt: ClassVar[Callable[[Any, Sequence[Any]], Transform]]
+
     def __init__(
         self,
         transforms: Callables = None,
@@ -63,6 +66,9 @@ class Compose(Transform):
     @property
     def arguments(self) -> dict[str, Any]:
         return {"transforms": list(self.transforms), "lazy": self.lazy}
+
+    def steps_for(self, items: Sequence[Any]) -> list[Placed]:
+        return Compose.adopt(self, items).placed()
 
     def __len__(self) -> int:
         return len(self.flatten().transforms)

@@ -282,7 +282,7 @@ def test_workers_are_kept_for_slow_steps_in_python(files, caplog):
 
 
 def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files):
-    recipe = M.Compose([*fixed().transforms, gpuload.deterministic(slow)])
+    recipe = M.Compose([*head(), gpuload.deterministic(slow)])
     loader = D.DataLoader(D.Dataset(files, recipe), num_workers=2)
     assert is_translated(gpuload.wrap(loader, host_budget="1GB"))
     assert "in 2 workers" in str(gpuload.wrap(loader, host_budget="1kB").plan)

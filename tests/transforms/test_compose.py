@@ -8,7 +8,7 @@ from scipy import stats
 
 import gpuload
 from gpuload import transforms as T
-from tests.support import apply, assert_same, draws, numpy, volume
+from tests.support import apply, assert_same, draws, numpy, save_nifti, volume
 
 ZERO = np.zeros((1, 1, 1), np.float32)
 
@@ -126,3 +126,16 @@ def test_the_wrong_form_is_explained():
 def test_what_cannot_work_is_refused_when_built(build):
     with pytest.raises((TypeError, ValueError)):
         build()
+
+
+def test_monais_transforms_keep_the_affine_in_a_direct_call(tmp_path):
+    path = save_nifti(tmp_path / "scan.nii", volume((6, 5, 4)), np.diag([-2.0, 2, 2, 1]))
+
+    class Unknown(M.Orientation):
+        pass
+
+    theirs = [M.Spacing(1.0), Unknown("RAS")]
+    wanted = M.Compose([M.LoadImage(ensure_channel_first=True), *theirs])(path)
+    result = T.Compose([T.LoadImage(ensure_channel_first=True), *theirs])(path)
+    assert_same(result, wanted, 1e-6)
+    assert_same(result.affine, wanted.affine)
