@@ -23,7 +23,7 @@ from gpuload.cache.resident import Resident
 from gpuload.core.errors import DataError
 from gpuload.core.memory import cores
 from gpuload.core.stages import stage
-from gpuload.engine.head import MOST_PER_SLAB, SLAB_BYTES, Head, missing_files, missing_files_error
+from gpuload.engine.head import MOST_PER_SLAB, SLAB_BYTES, Head, may_wait, missing_files, missing_files_error
 from gpuload.engine.options import Options
 from gpuload.engine.shelf import Fetched, Shelf
 from gpuload.plan import Split
@@ -123,7 +123,7 @@ class Engine:
 
     def _fetch_through(self, shelf: Shelf, waiting: list[int], fetched: Fetched, is_patient: bool) -> None:
         """Builds only what it can claim, so that processes which share a folder share the work."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + (_PATIENCE_SECONDS if may_wait() else 0)
         while waiting := self._from_shelf(shelf, waiting, fetched):
             claims = {sample for sample in waiting if shelf.disk.claim(sample)}
             mine = waiting if time.monotonic() > deadline else [sample for sample in waiting if sample in claims]

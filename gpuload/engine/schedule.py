@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -106,7 +107,7 @@ class GivenSchedule(Schedule):
             if not len(self._read[count]):
                 raise ValueError("the batch_sampler gave an empty batch")
             count, total = count + 1, total + len(self._read[count])
-        indices = np.fromiter(chain.from_iterable(self._read[:count]), np.int64, total)
+        indices = np.fromiter(map(operator.index, chain.from_iterable(self._read[:count])), np.int64, total)
         outside = indices[(indices >= len(self.samples)) | (indices < -len(self.samples))]
         if len(outside):
             raise IndexError(

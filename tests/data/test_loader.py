@@ -80,6 +80,8 @@ def test_a_weighted_sampler_and_an_endless_one_are_followed():
     assert [next(endless)["id"].tolist() for _ in range(300)][-2:] == [[2, 0], [1, 2]]
     with pytest.raises(IndexError, match="index 9"):
         list(gpuload.DataLoader(numbered(4), sampler=[0, 9]))
+    with pytest.raises(TypeError, match="float"):  # the weights in place of a sampler
+        list(gpuload.DataLoader(numbered(4), sampler=[0.2, 0.8]))
 
 
 def test_a_subset_fills_only_its_own_samples():
@@ -335,6 +337,36 @@ def test_own_steps_need_not_be_thread_safe():
 
     for batch in gpuload.DataLoader(numbered(40, transform=racy, kind=gpuload.Dataset), 4, num_workers=4):
         assert_same(batch["echo"], batch["id"])
+
+
+@pytest.mark.parametrize("waits_for", ["memory", "a claim"])
+def test_a_step_that_mixes_in_another_sample_does_not_wait_for_workers_that_wait_for_it(tmp_path, waits_for):
+    script = f"""
+import threading, numpy as np, gpuload
+from gpuload.engine import engine, head
+engine._PATIENCE_SECONDS = 1000
+if {waits_for == "memory"}:
+    head.ram = lambda: (1, 1)
+inside, mixing, decode = [], threading.Event(), head.Head.decode
+def late(self, samples):  # so that workers are at it when the step begins
+    if samples[0]:
+        mixing.wait(0.5)
+    return decode(self, samples)
+head.Head.decode = late
+def mix(x):
+    if inside:
+        return x
+    inside.append(mixing.set())
+    other = dataset[(int(x.max()) + 1) % 12]
+    inside.clear()
+    return other
+own = gpuload.deterministic(lambda x: x)
+folder = {None if waits_for == "memory" else str(tmp_path)!r}
+arrays = [np.full((1, 2, 2), i) for i in range(12)]
+dataset = gpuload.PersistentDataset(arrays, [own, mix], folder, cache_num=0, device="cpu")
+assert [int(batch.max()) for batch in gpuload.DataLoader(dataset, num_workers=4)] == [*range(1, 12), 0]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=100, check=True)
 
 
 def test_timeout():
