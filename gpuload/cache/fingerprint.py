@@ -13,6 +13,7 @@ import sysconfig
 import types
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from gpuload.transforms.own import Marked, OwnStep
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _PLAIN = (str, int, float, complex, bool, bytes, type(None), range, slice, torch.dtype, torch.device, np.dtype)
+# A larger folder is no single scan, and would be too slow to list for every sample.
+_MOST_FILES = 5000
 
 # A file's path, size, and the times of its last write and last change. The latter cannot be set back.
 FileState = tuple[str, int, int, int]
@@ -213,7 +216,7 @@ class Identifier:
         paths = [path for step in self._loaders for path in step.paths(item)]
         files = [file_state(file) for path in paths for file in io.source_files(path)]
         if self.has_own_steps:  # they may open any path
-            files += [file_state(path) for path in texts_in(item) if os.path.isfile(path)]
+            files += [file_state(path) for text in texts_in(item) for path in _files_at(text)]
         images = [key for key, value in values.items() if is_image(value)]
         passed = (
             {} if self._read is None else {k: v for k, v in values.items() if k not in self._read and k not in images}
@@ -225,6 +228,18 @@ class Identifier:
         for key, value in read:
             state.text(key, value) if type(value) is str else state.add((key, value))
         return Identity(state.hash.hexdigest(), files, passed)
+
+
+def _files_at(path: str) -> list[str]:
+    """The file itself, or those directly in a folder, such as the slices of a series."""
+    try:
+        with os.scandir(path) as listing:
+            found = list(islice(listing, _MOST_FILES + 1))
+    except (OSError, ValueError):
+        return [path] if os.path.isfile(path) else []
+    if len(found) > _MOST_FILES:
+        return []
+    return sorted(entry.path for entry in found if entry.is_file() and not entry.name.startswith("."))
 
 
 def texts_in(value: Any) -> Iterator[str]:

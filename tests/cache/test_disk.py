@@ -189,6 +189,22 @@ def test_a_changed_file_is_rebuilt_even_with_its_size_and_time_kept(tmp_path, fo
     assert dataset.cache.stats().decoded == 1
 
 
+def test_a_changed_file_in_a_folder_that_an_own_step_reads_is_rebuilt(tmp_path, folder):
+    cases = [tmp_path / name for name in "ab"]
+    for case in cases:
+        case.mkdir()
+        np.save(case / "scan.npy", np.ones((1, 2, 2)))
+
+    def run():
+        load = gpuload.deterministic(lambda case: np.load(case / "scan.npy"))
+        dataset = gpuload.PersistentDataset(cases, load, folder, device="cpu")
+        return [int(batch.max()) for batch in gpuload.DataLoader(dataset)], dataset.cache.stats().decoded
+
+    assert [run(), run()] == [([1, 1], 2), ([1, 1], 1)]
+    np.save(cases[1] / "scan.npy", np.full((1, 2, 2), 7))
+    assert run() == ([1, 7], 2)
+
+
 def test_a_changed_array_is_rebuilt(folder):
     arrays = [volume((1, 5, 5), seed) for seed in range(3)]
     decoded_by(arrays, [T.ScaleIntensity()], folder)
