@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -109,6 +110,9 @@ class Cache:
             for tier, (name, size) in given.items()
             if size is not _UNCHANGED
         }
+        if len(self.data) and not self.options.capacity and any(b and b.amount for b in budgets.values()):
+            cause = "it is a plain Dataset, or its cache_rate or cache_num is 0"
+            warnings.warn(f"This dataset keeps no sample in memory, whatever the budget: {cause}.", stacklevel=2)
         for tier, budget in budgets.items():
             setattr(self.options, given[tier][0], budget)
         if self._engine is not None:

@@ -271,3 +271,8 @@ def test_a_share_is_of_the_devices_memory(files, device):
     loader = loader_of(files, device, vram_budget="40%")
     loader.cache.fill()
     assert loader.cache.stats().vram_budget == int(0.4 * get_device(device).memory().total)
+
+
+def test_a_budget_that_can_hold_nothing_is_pointed_out(files):
+    with pytest.warns(UserWarning, match="keeps no sample"):
+        gpuload.Dataset(files).cache.set_budget(vram="1GB")
