@@ -14,7 +14,7 @@ import typer
 
 import gpuload
 from gpuload.cli.common import Seed, VramBudget, output_file, output_picture, say, usage_errors
-from gpuload.cli.script import Target, loader_from, refusal
+from gpuload.cli.script import Target, blamed_on, loader_from, refusal
 from gpuload.core.errors import DataError
 from gpuload.data.preview import draw_batches, generators_seeded
 from gpuload.profiling.report import Report, side_by_side
@@ -41,7 +41,8 @@ def profile(
         raise typer.BadParameter(
             "it is for gpuload.wrap, and this loader is not being wrapped", param_hint="--vram-budget"
         )
-    reports = {"as given": _profiled(loader, batches, step_ms)}
+    with blamed_on(target):
+        reports = {"as given": _profiled(loader, batches, step_ms)}
     if wraps:
         try:
             wrapped = _wrapped(loader, vram_budget)
@@ -83,7 +84,7 @@ def preview(
     """Draw augmented patches in three planes, with the label overlaid."""
     with generators_seeded(seed):
         loader = loader_from(target)
-        with usage_errors():
+        with blamed_on(target), usage_errors():
             if isinstance(loader, gpuload.DataLoader):
                 loader.preview(out, count=count, channel=channel, seed=seed)
             else:

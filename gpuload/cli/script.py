@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator
@@ -38,7 +39,7 @@ def loader_from(target: str) -> Any:
         raise refusal(f"{target!r} must name a script and a function in it, as in train.py:make_loader")
     if not script.is_file():
         raise refusal(f"there is no file {file!r}")
-    with _blamed_on(script):
+    with blamed_on(target):
         members = _imported(script)
     if not callable(function := members.get(name)):
         own = [n for n, member in members.items() if inspect.isfunction(member) and member.__globals__ is members]
@@ -47,7 +48,7 @@ def loader_from(target: str) -> Any:
         inspect.signature(function).bind()
     except (TypeError, ValueError) as error:
         raise refusal(f"{name} must work without arguments ({error})") from error
-    with _blamed_on(script):
+    with blamed_on(target):
         loader = function()
     if not isinstance(loader, Iterable) or isinstance(loader, Collection):
         raise refusal(f"{name} must return one DataLoader, but returned {type(loader).__name__}")
@@ -67,12 +68,25 @@ def _imported(script: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _blamed_on(script: Path) -> Iterator[None]:
+def blamed_on(target: str) -> Iterator[None]:
+    """For a block that runs the user's code."""
+    script = Path(target.rpartition(":")[0])
     try:
         yield
-    except (DataError, SetupError):
+    except (DataError, SetupError, typer.BadParameter):
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
+        chain: list[BaseException] = [error]
+        while (cause := chain[-1].__cause__) is not None:  # MONAI's own message only names the transform
+            chain.append(cause)
+        frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(script.resolve())]
-        raise refusal(f"{script}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+        raise refusal(f"{script}{''.join(lines[-1:])}: {_summary(chain[-1])}") from error
+
+
+def _summary(error: BaseException) -> str:
+    """A worker's error arrives as the text of its tracebacks, with the first cause first."""
+    in_worker = re.search(r"^Original Traceback.*\n(?: .*\n)+(.+)", str(error), re.MULTILINE)
+    return (
+        in_worker[1] if in_worker else " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+    )

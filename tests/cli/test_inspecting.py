@@ -38,6 +38,13 @@ def broken():
 def lost():
     return gpuload.DataLoader(gpuload.Dataset([{"image": "gone.nii", "label": "gone.nii"}], scan_recipe()))
 
+def monais_lost(workers=0):
+    scans = monai.data.Dataset(["gone.nii"], monai.transforms.LoadImage())
+    return monai.data.DataLoader(scans, num_workers=workers)
+
+def workers_lost():
+    return monais_lost(1)
+
 if __name__ == "__main__":
     raise SystemExit("it must not train")
 """
@@ -96,6 +103,8 @@ def test_preview_follows_its_seed(command, function):
         ("profile train.py:both", "must return one DataLoader, but returned tuple"),
         ("profile train.py:broken", "train.py, line 26: ZeroDivisionError"),
         ("profile typo.py:loader", "SyntaxError"),
+        ("profile train.py:monais_lost", "FileNotFoundError"),
+        ("preview train.py:workers_lost", "FileNotFoundError"),
         ("profile train.py:lost", "missing: gone.nii"),
         ("profile train.py:ours --batches 1", "--batches"),
         ("profile train.py:ours --bathces 9", "--batches"),
