@@ -103,7 +103,8 @@ def places_of_arguments(transform: Any) -> list[tuple[Any, str]]:
     if not is_monai_class(type(transform)):
         return []
     parts = list(parts_of(transform))
-    return list(filter(None, (_place(parts, name) for name in (*defaults_of(type(transform)), "pos_ratio"))))
+    held = [(part, name) for part in parts for name, inner in vars(part).items() if _is_transform(inner)]
+    return [*held, *filter(None, (_place(parts, name) for name in (*defaults_of(type(transform)), "pos_ratio")))]
 
 
 def _derived(parts: list[Any]) -> dict[str, Any]:

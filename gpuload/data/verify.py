@@ -141,6 +141,8 @@ def _difference(ours: torch.Tensor, theirs: torch.Tensor, sample: int) -> Differ
         return Difference(np.inf, 1, sample, remark)
     if not ours.numel():
         return Difference(0, 0, sample)
-    apart = (ours.double() - theirs.double()).abs().nan_to_num(np.inf, np.inf)
-    beyond = apart > _ROUNDING * theirs.double().abs().max()
+    ours, theirs = ours.double(), theirs.double()
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    apart = torch.where(is_same, 0, ours - theirs).abs().nan_to_num(np.inf, np.inf)
+    beyond = apart > _ROUNDING * theirs.nan_to_num(0, 0, 0).abs().max()
     return Difference(float(apart.max()), float(beyond.double().mean()), sample)

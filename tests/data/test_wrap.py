@@ -370,6 +370,20 @@ def test_what_cannot_be_wrapped_says_why(files, given, options, error, words):
         gpuload.wrap(given(D.Dataset(files, fixed())), **options)
 
 
+def test_a_replaced_inner_transform_is_noticed(files):
+    flip = M.Flipd("image", 0)
+    loader = D.DataLoader(D.Dataset(files, M.Compose([*head(), flip])))
+    wrapped = gpuload.wrap(loader, output_device="cpu")
+    list(wrapped)
+    flip.flipper = M.Flip(1)
+    assert_alike(list(wrapped), list(loader))
+
+
+def test_verify_takes_nan_in_both_for_equal(files):
+    recipe = M.Compose([*head(), M.Lambdad("label", lambda label: label / label)])
+    assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["label"][:2] == (0, 0)
+
+
 def test_verify(files):
     found = gpuload.verify(D.DataLoader(D.Dataset(files, augmented(M.ScaleIntensityd("image")))), samples=2)
     assert (found.samples, found.left_out) == ([0, 4], ["RandCropByPosNegLabeld"])
