@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
+from numbers import Real
 from typing import Any
 
 from gpuload import transforms as T
@@ -16,6 +17,9 @@ from gpuload.primitives.trace import Trace
 from gpuload.transforms.base import ArrayTransform, Transform
 from gpuload.transforms.compose import place
 from gpuload.transforms.own import OwnStep
+
+# Their dict forms draw anew for each key, while two array forms with one seed draw alike.
+_DRAW_FOR_EACH_KEY = (T.RandCoarseDropout, T.RandCoarseShuffle, T.RandRicianNoise, T.RandSimulateLowResolution)
 
 
 class KeyedStep(OwnStep):
@@ -53,6 +57,8 @@ def _on_keys(steps: Mapping[Key, Any]) -> Any:
     form = getattr(T, f"{first.name}d", None) if isinstance(first, ArrayTransform) else None
     if form is None or any(type(step) is not type(first) for _, step in others):
         raise Unclear(f"{' and '.join(step.name for step in steps.values())} cannot be run on parts of a sample")
+    if others and isinstance(first, _DRAW_FOR_EACH_KEY) and not isinstance(getattr(first, "fill_value", None), Real):
+        raise Unclear(f"{first.name} would draw differently for the image and its mask")
     accepted, usual = inspect.signature(form).parameters, inspect.signature(type(first)).parameters
     arguments: dict[str, Any] = {"source_key": key} if "source_key" in accepted else {}
     if form is T.CropForegroundd:

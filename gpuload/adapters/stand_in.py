@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import operator
 import os
 import pickle
 import random
@@ -22,6 +24,7 @@ from gpuload.primitives.items import Key, unpacked
 from gpuload.transforms.compose import Compose
 
 _MOST_LABEL_VALUES = 1024
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def _sealed(touches: list[str]) -> Any:
@@ -72,6 +75,32 @@ def _nothing_saved(stand_in: _StandIn) -> Iterator[None]:
             sys.setprofile(None)
 
 
+def _members(dataset: Any) -> dict[str, Any]:
+    owners = (*reversed(type(dataset).__mro__), dataset)
+    return {name: value for owner in owners for name, value in vars(owner).items()}
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+@contextmanager
+def _containers_put_back(dataset: Any) -> Iterator[None]:
+    """So that a dataset which memorises its items is never left holding the stand-in's result."""
+    values, read = list(_members(dataset).values()), type(dataset).__getitem__
+    if inspect.isfunction(read):
+        values += map(read.__globals__.get, read.__code__.co_names)
+    values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
+    saved: list[tuple[Any, Any]] = [(value, value.copy()) for value in values if isinstance(value, dict | list | set)]
+    try:
+        yield
+    finally:
+        for container, before in saved:
+            if len(container) != len(before) or any(map(operator.is_not, _contents(container), _contents(before))):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(before)
+
+
 def _is_label(value: Any) -> bool:
     if type(value) in (np.ndarray, torch.Tensor):
         return bool(value.ndim <= 1 and value.reshape(-1).shape[0] <= _MOST_LABEL_VALUES)
@@ -96,8 +125,8 @@ def _read(twin: Any, stand_in: _StandIn, index: int) -> tuple[Any, Key, Any]:
     try:
         with nullcontext() if index else _nothing_saved(stand_in):
             item = twin[index]
-    except Exception as error:
-        raise Unclear(f"its __getitem__ does more than call its Compose ({type(error).__name__})") from None
+    except Exception:
+        raise Unclear("its __getitem__ does more than call its Compose") from None
     if stand_in.touches or len(stand_in.calls) != 1 or not _names_files(stand_in.calls[0]):
         raise Unclear("its __getitem__ does more than call its Compose on a file's name")
     if item is stand_in.result:
@@ -129,11 +158,12 @@ def observed(dataset: Any) -> Source:
     if len(names) != 1 or not hasattr(dataset, "__len__") or hasattr(dataset, "__getitems__") or not len(dataset):
         raise Unclear(f"gpuload cannot see what {type(dataset).__name__} does to get an item")
     recipe, stand_in, twin = held[names[0]], _StandIn(), object.__new__(type(dataset))
-    # Its containers are copied, so that one which memorises items never holds the stand-in's result.
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in held.items()})
-    vars(twin)[names[0]] = stand_in
+    # A draw that seldom changes the item would not show in two reads, so any use of its own generators counts.
+    sealed = {name: _sealed(stand_in.touches) for name, v in _members(dataset).items() if isinstance(v, _GENERATORS)}
+    vars(twin).update(held | sealed | {names[0]: stand_in})
     before, generators = dict(vars(twin)), generator_states()
-    first, second = ([_read(twin, stand_in, index) for index in range(len(dataset))] for _ in range(2))
+    with _containers_put_back(dataset):
+        first, second = ([_read(twin, stand_in, index) for index in range(len(dataset))] for _ in range(2))
     is_unchanged = before.keys() == vars(twin).keys() and all(vars(twin)[k] is v for k, v in before.items())
     if generators != generator_states() or not is_unchanged or not alike(first, second):
         raise Unclear("its __getitem__ draws at random, or keeps state")

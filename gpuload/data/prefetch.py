@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import multiprocessing
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -32,6 +33,11 @@ def variant_of(loader: Any, **attributes: Any) -> Any:
     variant = copy.copy(loader)
     vars(variant).update(attributes, _iterator=None)
     return variant
+
+
+def can_pin(loader: Any) -> bool:
+    """torch fails to pin a batch that is on the GPU already. Only forked workers are sure not to give one."""
+    return bool(loader.num_workers) and (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
 
 
 class Indices:
@@ -116,7 +122,7 @@ class PrefetchRoute(Route):
             return given
         if self._loader is None or not given.persistent_workers:
             self._indices = Indices(are_single=given.batch_sampler is None)
-            changes: dict[str, Any] = {"pin_memory": device.place.type == "cuda"}
+            changes: dict[str, Any] = {"pin_memory": device.place.type == "cuda" and can_pin(given)}
             if self._is_steered:
                 changes["sampler" if given.batch_sampler is None else "batch_sampler"] = self._indices
             self._loader = variant_of(given, **changes)

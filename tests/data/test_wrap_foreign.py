@@ -1,8 +1,10 @@
 """Datasets of arrays, the user's own, and any other."""
 
+import copy
 import os
 import pickle
 import random
+from typing import ClassVar
 
 import monai.data as D
 import monai.transforms as M
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import gpuload
 from gpuload import transforms as T
+from gpuload.backend import get_device
+from gpuload.data.prefetch import can_pin
 from tests.support import assert_identical, save_nifti, volume
 from tests.wrapping import assert_alike, form_of
 
@@ -95,6 +99,23 @@ def test_an_image_and_its_mask_share_their_draws(paths):
     assert len({tuple(image.flatten().tolist()) for image in images}) > 12
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        M.RandBiasField(prob=1),
+        M.RandCoarseDropout(2, 3, prob=1),
+        M.RandCoarseDropout(2, 3, fill_value=0, prob=1),
+        M.RandCoarseShuffle(2, 3, prob=1),
+        M.RandRicianNoise(prob=1),
+        M.RandSimulateLowResolution(prob=1),
+    ],
+)
+def test_steps_whose_dict_form_draws_for_each_key_stay_paired(step):
+    scans = np.random.default_rng(0).random((4, 1, 12, 12, 12), np.float32)
+    for images, masks in on_cpu(D.DataLoader(D.ArrayDataset(scans, step, scans, copy.deepcopy(step)), batch_size=2)):
+        assert torch.equal(images, masks)
+
+
 def test_parts_that_draw_differently_are_left_as_they_are(paths):
     dataset = D.ArrayDataset(paths, steps(M, M.RandGaussianNoise()), paths, steps())
     assert is_prefetched(gpuload.wrap(D.DataLoader(dataset)))
@@ -120,7 +141,33 @@ class OwnGenerator(Labelled):
     generator = random.Random(0)
 
     def __getitem__(self, i):
-        return self.transforms(self.files[i]), self.generator.random()
+        return self.transforms(self.files[i]), 0 if self.generator.random() < 1e-9 else self.labels[i]
+
+
+class HiddenGenerator(Labelled):
+    draw = random.Random(0).random
+
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), self.draw()
+
+
+MEMORISED = {}
+
+
+class MemorisingInItsModule(Labelled):
+    def __getitem__(self, i):
+        if i not in MEMORISED:
+            MEMORISED[i] = self.transforms(self.files[i])
+        return MEMORISED[i], self.labels[i]
+
+
+class MemorisingInItsClass(Labelled):
+    items: ClassVar = {"train": [None] * 4}
+
+    def __getitem__(self, i):
+        if self.items["train"][i] is None:
+            self.items["train"][i] = self.transforms(self.files[i]), self.labels[i]
+        return self.items["train"][i]
 
 
 class Twice(Labelled):
@@ -136,7 +183,13 @@ class Counting(Labelled):
         return super().__getitem__(i)
 
 
-@pytest.mark.parametrize("kind", [Doubled, Inspected, RarelyRandom, OwnGenerator, Twice, Counting])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(Doubled, Inspected, RarelyRandom, OwnGenerator, HiddenGenerator, Twice, Counting),
+        *(MemorisingInItsModule, MemorisingInItsClass),
+    ],
+)
 def test_anything_less_clear_is_only_prefetched(paths, kind):
     loader = D.DataLoader(kind(paths, steps()), batch_size=2)
     wrapped = on_cpu(loader)
@@ -207,6 +260,20 @@ def test_any_dataset_keeps_its_workers(make):
     assert os.getpid() not in readers
     assert (len(loader), loader.cache.stats().host_items) == (3, 0)
     loader.close()
+
+
+def test_only_batches_that_cannot_be_on_the_gpu_are_pinned():
+    scans = TensorDataset(torch.ones(2))
+    assert can_pin(DataLoader(scans, num_workers=1, multiprocessing_context="fork"))
+    assert not can_pin(DataLoader(scans))
+    assert not can_pin(DataLoader(scans, num_workers=1, multiprocessing_context="spawn"))
+    assert not can_pin(D.ThreadDataLoader(scans, num_workers=1, use_thread_workers=True))
+
+
+def test_a_dataset_on_the_device_is_prefetched(device):
+    scans = TensorDataset(torch.arange(4, device=get_device(device).place))
+    wrapped = gpuload.wrap(DataLoader(scans, batch_size=2), device=device)
+    assert [batch[0].tolist() for batch in wrapped] == [[0, 1], [2, 3]]
 
 
 def test_an_iterable_dataset(device):
