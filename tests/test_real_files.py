@@ -15,7 +15,10 @@ PAIRS = {
     "float mr": tuple(f"Task04_Hippocampus/{kind}Tr/hippocampus_003.nii.gz" for kind in ("images", "labels")),
 }
 # Permuted, oblique, scaled, big-endian, 4D, NIfTI-2, qform only, and one slice.
-ODD = "PIL.nii.gz someones_epi.nii.gz anatomical.nii example4d.nii.gz example_nifti2.nii.gz zstat1.nii.gz single_slice.nii.gz"
+ODD = [
+    "anatomical.nii",
+    *(f"{name}.nii.gz" for name in ("PIL", "someones_epi", "example4d", "example_nifti2", "zstat1", "single_slice")),
+]
 # No simple ratio to the files' spacings, so that no voxel reads a tie between two labels, which float noise decides.
 PIXDIM = (1.5013, 1.4987, 2.0071)
 
@@ -47,7 +50,7 @@ def test_the_spleen_head(shared, device, pair):
     compare(recipe, {key: str(shared / "data" / path) for key, path in zip(BOTH, PAIRS[pair], strict=True)}, device)
 
 
-@pytest.mark.parametrize("name", ODD.split())
+@pytest.mark.parametrize("name", ODD)
 def test_files_with_odd_geometry(shared, device, name):
     def recipe(T):
         return [

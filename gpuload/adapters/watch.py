@@ -4,36 +4,74 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
+
+import numpy as np
+import torch
 
 from gpuload.adapters import has_monai, source_of
 from gpuload.adapters.origins import Unclear
 from gpuload.adapters.source import Source
 from gpuload.adapters.stand_in import alike
+from gpuload.primitives.items import detached, is_image, packed, unpacked
 
 # What MONAI changes by itself as it reads.
 _SCRATCH = frozenset({"R", "_do_transform", "_read_env", "_seed", "_tracing"})
+
+
+# Arrays up to this size are taken for columns of labels, and are compared.
+_MOST_COLUMN_BYTES = 8 << 20
+
+
+def _members(values: Sequence[Any]) -> Iterator[Any]:
+    """The entries of each list, and the values of those that are dicts."""
+    lists = [value for value in values if type(value) is list and value]
+    of_dicts = (entries for entries in lists if type(entries[0]) is dict and {*map(type, entries)} == {dict})
+    return chain(*lists, chain.from_iterable(map(dict.values, chain(*of_dicts))))
+
+
+def _columns(values: Sequence[Any]) -> list[Any]:
+    arrays = (value for value in values if isinstance(value, np.ndarray) and value.nbytes <= _MOST_COLUMN_BYTES)
+    return [
+        *(array.tobytes() for array in arrays),
+        *(v._version for v in values if isinstance(v, torch.Tensor) and not v.is_inference()),
+    ]
+
+
+def _snapshot(item: Any) -> Any:
+    """With its labels copied, since they may be views of a column."""
+    form, values = unpacked(item)
+    return packed(form, {key: value if is_image(value) else detached(value) for key, value in values.items()})
 
 
 class _Attributes:
     def __init__(self, places: Sequence[tuple[Any, str]]) -> None:
         self._owners, self._names = [owner for owner, _ in places], [name for _, name in places]
         self._values = list(self._now())
+        self._mutable = [value for value in self._values if isinstance(value, list | np.ndarray | torch.Tensor)]
+        self._members, self._columns = list(_members(self._mutable)), _columns(self._mutable)
 
     def _now(self) -> Iterator[Any]:
         return map(getattr, self._owners, self._names, repeat(None))
 
     def are_unchanged(self) -> bool:
-        return all(map(operator.is_, self._now(), self._values))
+        if not all(map(operator.is_, self._now(), self._values)):
+            return False
+        if not self._mutable:
+            return True
+        members = list(_members(self._mutable))
+        is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        return is_same and _columns(self._mutable) == self._columns
 
 
 class Watch:
-    """Cheap enough to ask before every epoch. It sees attributes that were set, and not lists changed in place."""
+    """Cheap enough to ask before every epoch. It sees attributes that were set, and lists changed in place."""
 
     def __init__(self, dataset: Any, sources: Sequence[Source]) -> None:
         self._dataset, self._sources, self._length = dataset, sources, len(dataset)
         self._owners = self._of_owners()
+        self._data = [_snapshot(item) for item in sources[0].data]
         places = []
         if has_monai():
             from gpuload.adapters.arguments import places_of_arguments
@@ -56,5 +94,5 @@ class Watch:
             old, new = self._sources[0], source_of(self._dataset)
         except Unclear:
             return True
-        is_alike = new.joins(old) and alike(list(old.data), list(new.data))
+        is_alike = new.joins(old) and alike(self._data, list(new.data))
         return not (is_alike and all(map(operator.is_, old.filled or (), new.filled or ())))

@@ -34,6 +34,7 @@ from gpuload.engine.options import Options
 from gpuload.plan import Split
 from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.steps import Placed
+from gpuload.primitives.tags import moved
 from gpuload.transforms.arguments import require
 from gpuload.transforms.compose import Callables, Compose
 
@@ -89,7 +90,7 @@ def _first(collate: Collate | None, items: list[Any]) -> Any:
 
 
 def _on_host(collate: Collate, items: Any) -> Any:
-    return collate(map_tensors(items, lambda tensor: tensor.cpu() if tensor.is_cuda else tensor))
+    return collate(map_tensors(items, partial(moved, move=torch.Tensor.cpu)))
 
 
 def _flattens(collate: Collate | None) -> bool:

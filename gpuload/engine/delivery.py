@@ -16,7 +16,7 @@ from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, packed, unpacked
 from gpuload.primitives.output import Output, Tensors, Written
 from gpuload.primitives.structs import Array
-from gpuload.primitives.tags import tag, tagged
+from gpuload.primitives.tags import moved, tag, tagged
 from gpuload.primitives.volume import Setting
 
 _NUMBERS = (int, float, bool, np.generic)
@@ -60,9 +60,11 @@ class Delivery:
     def sent(self, batch: Any) -> Any:
         place = self.output_device
         if place is not None:
-            batch = map_tensors(batch, lambda tensor: tensor.to(place))
+            batch = map_tensors(batch, lambda tensor: moved(tensor, lambda t: t.to(place)))
         if self.pin_memory and torch.cuda.is_available():
-            batch = map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory())
+            batch = map_tensors(
+                batch, lambda tensor: tensor if tensor.is_cuda else moved(tensor, torch.Tensor.pin_memory)
+            )
         return batch
 
 
@@ -71,7 +73,7 @@ def on_device(batch: Any, device: Device) -> Any:
         return batch
     if type(batch) is dict:
         return {key: value if _stays_on_host(key) else on_device(value, device) for key, value in batch.items()}
-    return map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else device.upload(tensor))
+    return map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else moved(tensor, device.upload))
 
 
 def _stays_on_host(key: Key) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,14 @@ def tag(tensor: torch.Tensor, known: Known | Sequence[Known]) -> None:
     _TAGS[tensor] = known
     affine = known.meta.affine if isinstance(known, Known) else [row.meta.affine for row in known]
     tensor.affine = torch.from_numpy(np.array(affine))  # type: ignore[attr-defined]
+
+
+def moved(tensor: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A copy on another device keeps the tag."""
+    copy = move(tensor)
+    if copy is not tensor and (known := _TAGS.get(tensor)) is not None:
+        tag(copy, known)
+    return copy
 
 
 def tagged(sample: Sample) -> Any:

@@ -17,6 +17,7 @@ import gpuload
 from gpuload import transforms as T
 from gpuload.backend import get_device
 from gpuload.engine import feed
+from gpuload.engine.delivery import Delivery
 from tests.simulated_gpu import SimulatedGpu
 from tests.support import assert_identical, assert_same, numpy, save_nifti, scan_recipe, volume, write_scans
 
@@ -481,3 +482,9 @@ def test_set_data_refuses_what_is_no_list_and_changes_nothing(data):
     with pytest.raises(TypeError, match="list of samples"):
         dataset.set_data(data)
     assert len(dataset) == len(dataset.data) == 2
+
+
+def test_a_sample_keeps_its_metadata_on_another_device(tmp_path):
+    [item] = write_scans(tmp_path, 1)
+    sample = Delivery(output_device=torch.device("meta")).sent(gpuload.Dataset([item], T.LoadImaged("image"))[0])
+    assert sample["image"].is_meta and gpuload.metadata(sample["image"]).source == item["image"]

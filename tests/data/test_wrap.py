@@ -395,3 +395,40 @@ def test_verify(files):
     assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["image"].share == 1
     with pytest.raises(ValueError, match="nothing to compare"):
         gpuload.verify(D.DataLoader(torch_data.TensorDataset(torch.ones(2))))
+
+
+@pytest.mark.parametrize("column", [list, np.array, torch.tensor])
+def test_labels_and_lists_that_change_in_place_are_followed(files, column):
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self):
+            self.paths, self.labels = [item["image"] for item in files], column(list(range(len(files))))
+            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True), M.CenterSpatialCrop(8)])
+            self.log = []
+
+        def __len__(self):
+            return len(self.paths)
+
+        def __getitem__(self, index):
+            return self.transforms(self.paths[index]), self.labels[index]
+
+    loader = D.DataLoader(Labelled(), batch_size=2)
+    wrapped = on_cpu(loader)
+    assert is_translated(wrapped)
+    list(wrapped)
+    cache = wrapped.cache
+    loader.dataset.log.append("an epoch")
+    list(wrapped)
+    assert wrapped.cache is cache
+    loader.dataset.labels[0] = 9
+    assert_alike(list(wrapped), list(loader))
+    loader.dataset.paths.reverse()
+    assert_alike(list(wrapped), list(loader))
+
+
+def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
+    loader = D.DataLoader(D.Dataset([dict(item) for item in files], fixed()), batch_size=2)
+    wrapped = on_cpu(loader)
+    list(wrapped)
+    loader.dataset.data[0]["image"] = files[3]["image"]
+    loader.dataset.data[0]["label"] = files[3]["label"]
+    assert_alike(list(wrapped), list(loader))
