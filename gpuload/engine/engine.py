@@ -218,8 +218,10 @@ class Engine:
             wanted = samples[~self.resident.holds(samples) & ((samples < self.options.capacity) | bool(self.shelf))]
             wanted = np.unique(wanted if thorough else wanted[~self._offered[wanted]])
             if len(wanted) and (self.shelf or self.resident.room):
+                has_choice = self.options.workers is None and self.shelf is None
+                workers = 1 if has_choice and self.head.decodes_in_python(wanted) else workers or self.workers
                 with stage("fill"):
-                    self._fill(wanted, workers or self.workers, thorough)
+                    self._fill(wanted, workers, thorough)
             self._offered[wanted] = True
 
     def _fill_job(self, samples: Array, is_patient: bool, thorough: bool) -> tuple[bool, list[int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -32,6 +33,8 @@ from gpuload.transforms.own import OneAtATime
 SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
 # The decoded file, its upload, the head's result and the packed copy.
 _COPIES = 4
+# For `decodes_in_python`.
+_MANY, _PROBES, _TINY_BYTES, _TINY_SECONDS = 512, 8, 1 << 15, 2.5e-4
 
 
 def bytes_in(item: Any) -> int:
@@ -101,6 +104,18 @@ class Head:
             with self._turns:
                 self._busy -= need
                 self._turns.notify_all()
+
+    def decodes_in_python(self, samples: Array) -> bool:
+        """Whether files are so small and so quick to reach that threads would only contend for the interpreter."""
+        if not self._preparations or len(samples) < _MANY or self.sample_bytes(int(samples[0])) > _TINY_BYTES:
+            return False
+        seconds = []
+        with suppress(Exception):  # the fill itself reports it
+            for sample in samples[:: len(samples) // _PROBES].tolist():
+                started = time.perf_counter()
+                self.decode([sample])
+                seconds.append(time.perf_counter() - started)
+        return bool(seconds) and bool(np.median(seconds) < _TINY_SECONDS)
 
     def decode(self, samples: Sequence[int]) -> tuple[list[Sample], int]:
         """As many of `samples` as make one slab, and their bytes."""
