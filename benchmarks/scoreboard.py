@@ -76,7 +76,7 @@ class Scoreboard:
         self._figures: dict[Row, Figures] = {}
 
     def record(self, row: Row, contender: str, value: float) -> None:
-        self._figures.setdefault(row, {})[contender] = value
+        self._figures.setdefault(row, {})[contender] = float(value)
 
     def results(self) -> list[dict]:
         """One plain record per row. A target is met, missed, or None where a side of it did not run."""
