@@ -23,6 +23,7 @@ NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 _RUN, _GATHER_THREADS = 4, 256  # as in kernels/
 _GRID_LIMIT = 65535
 _PORTABLE_AND_MAPPED = 3
+_CAN_USE_HOST_POINTERS = 91  # cudaDevAttrCanUseHostPointerForRegisteredMem
 
 Dimensions = tuple[int, int, int]
 
@@ -123,9 +124,11 @@ class CudaDevice(Device):
 
     def host_memory(self, size: int) -> torch.Tensor:
         """Registered in place, because torch's pinned allocator rounds up to a power of two."""
+        runtime = self._cupy.cuda.runtime
+        if not runtime.deviceGetAttribute(_CAN_USE_HOST_POINTERS, self._index):  # kernels would fault on the address
+            raise MemoryError("this GPU cannot read pinned memory at its host address")
         memory = anonymous_memory(size)
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        runtime = self._cupy.cuda.runtime
         try:
             with self._current():
                 runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)

@@ -145,3 +145,11 @@ def test_importing_gpuload_loads_nothing_heavy():
     ).stdout.split()
     assert not {"cupy", "monai", "nibabel", "scipy", "matplotlib", "pydicom", "lmdb", "typer"} & set(loaded)
     assert get_device("cpu") is get_device(torch.device("cpu"))
+
+
+def test_a_gpu_that_cannot_use_host_addresses_refuses_to_pin():
+    gpu = object.__new__(cuda.CudaDevice)
+    gpu._cupy, gpu._index = MagicMock(), 0
+    gpu._cupy.cuda.runtime.deviceGetAttribute.return_value = 0
+    with pytest.raises(MemoryError, match="host address"):
+        gpu.host_memory(4096)

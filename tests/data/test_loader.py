@@ -488,3 +488,11 @@ def test_a_sample_keeps_its_metadata_on_another_device(tmp_path):
     [item] = write_scans(tmp_path, 1)
     sample = Delivery(output_device=torch.device("meta")).sent(gpuload.Dataset([item], T.LoadImaged("image"))[0])
     assert sample["image"].is_meta and gpuload.metadata(sample["image"]).source == item["image"]
+
+
+def test_a_compiled_step_takes_every_batch_without_compiling_again():
+    graphs = []
+    step = torch.compile(lambda image: image.sin().sum(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for batch in gpuload.DataLoader(numbered(6), 2, meta=True):
+        assert step(batch["image"]) == batch["image"].sin().sum()
+    assert len(graphs) == 1
