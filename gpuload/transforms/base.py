@@ -125,8 +125,11 @@ class ArrayTransform(Transform):
 
     @property
     def needs_channel_axis(self) -> bool:
-        """False if it treats every voxel alike, so that it can run before EnsureChannelFirst."""
-        return True
+        """False if it treats every voxel alike, so that it can run before EnsureChannelFirst.
+
+        Where it has a `channel_wise` argument, that decides.
+        """
+        return getattr(self, "channel_wise", True)
 
     def output_dtype(self, volume: Volume) -> torch.dtype:
         """Its `dtype` argument, where None keeps the image's."""

@@ -102,10 +102,6 @@ class ScaleIntensityFixedMean(ArrayTransform):
     def check(self) -> None:
         numbers(factor=self.factor)
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def apply(self, volume: Volume) -> Volume:
         return _scaled(volume, self.factor, self)
 
@@ -125,10 +121,6 @@ class RandScaleIntensityFixedMean(RandomTransform):
 
     def check(self) -> None:
         interval("factors", self.factors)
-
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
 
     def apply(self, volume: Volume) -> Volume:
         count = volume.channels if self.channel_wise else 1
@@ -165,10 +157,6 @@ class StdShiftIntensity(ArrayTransform):
     def check(self) -> None:
         numbers(factor=self.factor)
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def apply(self, volume: Volume) -> Volume:
         return _shifted_by_deviations(volume, self.factor, self)
 
@@ -187,10 +175,6 @@ class RandStdShiftIntensity(RandomTransform):
 
     def check(self) -> None:
         interval("factors", self.factors)
-
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
 
     def apply(self, volume: Volume) -> Volume:
         factor = volume.scope.draws.uniform("factor", *interval("factors", self.factors))[0]

@@ -44,10 +44,6 @@ class ScaleIntensityRangePercentiles(ArrayTransform):
         require(not self.relative or None not in (self.b_min, self.b_max), "relative=True needs b_min and b_max")
         require(not self.clip or (self.b_min, self.b_max) != (None, None), "clip=True needs b_min or b_max")
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def apply(self, volume: Volume) -> Volume:
         b_min, b_max = self.b_min, self.b_max
         if self.relative and b_min is not None and b_max is not None:
@@ -87,10 +83,6 @@ class ClipIntensityPercentiles(ArrayTransform):
         require(sharpness is None or sharpness > 0, f"sharpness_factor must be above 0, got {sharpness!r}")
         in_float32 = self.dtype is not None and as_dtype(self.dtype) == torch.float32
         require(in_float32, f"the limits are worked out in float32, the only dtype supported, got {self.dtype!r}")
-
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
 
     def apply(self, volume: Volume) -> Volume:
         upper = 100 if self.upper is None else self.upper

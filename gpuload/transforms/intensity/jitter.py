@@ -88,10 +88,6 @@ class RandScaleIntensity(RandomTransform):
     def check(self) -> None:
         interval("factors", self.factors)
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def apply(self, volume: Volume) -> Volume:
         count = volume.channels if self.channel_wise else 1
         factor = volume.scope.draws.uniform("factor", *interval("factors", self.factors), count)
@@ -114,10 +110,6 @@ class RandShiftIntensity(RandomTransform):
 
     def check(self) -> None:
         interval("offsets", self.offsets)
-
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
 
     def apply(self, volume: Volume, factor: Array | float = 1) -> Volume:
         count = volume.channels if self.channel_wise else 1

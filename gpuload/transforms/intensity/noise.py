@@ -63,10 +63,6 @@ class RandRicianNoise(RandomTransform):
             require(self.channel_wise or is_number(given), f"a {name} for each channel needs channel_wise=True")
         require(min(as_tuple(self.std)) >= 0, f"std must not be negative, got {self.std!r}")
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def _per_channel(self, volume: Volume, name: str) -> Array:
         values = f64(as_tuple(getattr(self, name)))
         fits = len(values) in (1, volume.channels)

@@ -27,10 +27,6 @@ class ScaleIntensity(ArrayTransform):
         numbers(optional=True, minv=self.minv, maxv=self.maxv, factor=self.factor)
         require(self.factor is None or (self.minv, self.maxv) == (None, None), "factor needs minv=None and maxv=None")
 
-    @property
-    def needs_channel_axis(self) -> bool:
-        return self.channel_wise
-
     def apply(self, volume: Volume) -> Volume:
         if self.minv is None and self.maxv is None:
             return pointwise.apply(volume, pointwise.scale(1 + (self.factor or 0)), self.output_dtype(volume))
