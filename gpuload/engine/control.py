@@ -185,8 +185,7 @@ class Cache:
         for sample in range(len(self.data)):
             try:
                 if missing_files(self.data, np.array([sample]), self.split) and not self.options.skips_errors:
-                    missing = missing_files(self.data, np.arange(len(self.data)), self.split)
-                    raise missing_files_error([path for paths in missing.values() for path in paths])
+                    raise missing_files_error(missing_files(self.data, np.arange(len(self.data)), self.split))
                 [entries] = head.run(*head.decode([sample]), notes=head_notes)
                 head.check(entries, np.array([sample]))
             except DataError:

@@ -65,7 +65,7 @@ class Engine:
         self.identify = Identifier(split.head, split.indexers, self.head.settle.guarded)
         self.shelf = None if options.store is None else Shelf(self.head, self.resident, self.identify, options)
         # What each sample was when it was built, so that a new list can take it over.
-        self._digests = np.empty(len(data) if options.capacity and isinstance(data, list | tuple) else 0, object)
+        self._digests = np.empty(options.capacity if isinstance(data, list | tuple) else 0, object)
         self.hits = [0] * len(Tier)
         self.decoded = 0
         self.skipped: dict[int, DataError] = {}
@@ -82,7 +82,7 @@ class Engine:
         samples = samples[~self._looked_for[samples]]
         missing = missing_files(self.data, samples, self.split)
         if missing and not self.options.skips_errors:
-            raise missing_files_error([path for paths in missing.values() for path in paths])
+            raise missing_files_error(missing)
         for sample, paths in missing.items():
             self._skip(sample, DataError("the file is missing", paths[0]))
         if self.shelf is not None and len(samples):
@@ -109,8 +109,8 @@ class Engine:
         """Finds samples on disk or builds them, and offers them to the cache. Skipped ones are left out."""
         fetched = Fetched()
         waiting = [sample for sample in samples.tolist() if sample not in self.skipped]
-        if len(self._digests):
-            self._digests[waiting] = [self._identity(sample).digest for sample in waiting]
+        keepable = [sample for sample in waiting if sample < len(self._digests)]
+        self._digests[keepable] = [self._identity(sample).digest for sample in keepable]
         with self.device.aside("fill"):
             if self.shelf is None:
                 self._build_all(waiting, fetched)
@@ -189,9 +189,7 @@ class Engine:
 
     def take_over(self, old: Engine) -> None:
         """Keeps what `old` holds of the samples that are in this list too, and whose files have not changed."""
-        identities = {
-            sample: self._identity(sample) for sample in range(min(len(self._digests), self.options.capacity))
-        }
+        identities = {sample: self._identity(sample) for sample in range(len(self._digests))}
         places = {identity.digest: sample for sample, identity in reversed(identities.items())}
         for entries in old.resident.drain():
             slab, keys = entries.slabs[0], [structure.keys for structure in entries.structures]

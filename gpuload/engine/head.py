@@ -53,7 +53,8 @@ def missing_files(data: Sequence[Any], samples: Array, split: Split) -> dict[int
     return {sample: paths for sample, paths in lacking if paths}
 
 
-def missing_files_error(paths: Sequence[str]) -> DataError:
+def missing_files_error(missing: dict[int, list[str]]) -> DataError:
+    paths = [path for lacking in missing.values() for path in lacking]
     more = f", and {len(paths) - 5} more" if len(paths) > 5 else ""
     count = "1 file of the data list is" if len(paths) == 1 else f"{len(paths)} files of the data list are"
     relative = "" if all(map(os.path.isabs, paths[:5])) else f". Relative paths start at {os.getcwd()}"
