@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Slab, Structure, Tier
 from gpuload.core.dtypes import DTYPES
+from gpuload.core.sizes import aligned
 from gpuload.primitives import pointwise
 from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, column, is_image
@@ -19,12 +19,6 @@ from gpuload.primitives.steps import Step
 from gpuload.primitives.structs import Array, Buffer, Pointer, i64
 from gpuload.primitives.trace import Hidden, Trace
 from gpuload.primitives.volume import Volume
-
-_ALIGNMENT = 16
-
-
-def aligned(size: Any) -> Any:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _formats_key(key: Key) -> Hidden:

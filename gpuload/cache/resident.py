@@ -15,7 +15,7 @@ from gpuload.backend import Device
 from gpuload.cache.budgets import Allowance, Ledger, SharedVram, shared_host, shared_vram
 from gpuload.cache.entries import ADDRESS, Entries, Slab, Tier
 from gpuload.core.memory import ram
-from gpuload.core.sizes import Budget
+from gpuload.core.sizes import Budget, rounded_up
 from gpuload.primitives.structs import Array, Mask
 
 
@@ -83,7 +83,7 @@ class Resident:
 
     def _charge(self, tier: Tier, size: int) -> int:
         unit = self.device.granularity if tier == Tier.VRAM else mmap.PAGESIZE
-        return -(-size // unit) * unit
+        return rounded_up(size, unit)  # type: ignore[no-any-return]
 
     def offer(self, entries: Entries) -> bool:
         """Keeps as many samples of a slab as fit. False if there was no room for some."""

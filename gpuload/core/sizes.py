@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 Size = int | float | str
 
@@ -35,6 +36,16 @@ class Budget:
 
     def of(self, total: int) -> int:
         return int(self.amount * total if self.is_share else self.amount)
+
+
+def rounded_up(size: Any, unit: int) -> Any:
+    """To a multiple of `unit`; a number or an array."""
+    return -(-size // unit) * unit
+
+
+def aligned(size: Any) -> Any:
+    """A GPU thread stores 16 bytes at once."""
+    return rounded_up(size, 16)
 
 
 def format_size(size: float) -> str:

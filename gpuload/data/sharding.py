@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuload.cache.fingerprint import digest
+from gpuload.core.sizes import rounded_up
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.structs import Array
 
@@ -37,7 +38,7 @@ def own_share(samples: Array, shard: Shard) -> Array:
     if not shard:
         return samples
     rank, world = rank_and_world()
-    evened = samples if shard == "exact" else np.resize(samples, -(-len(samples) // world) * world)
+    evened = samples if shard == "exact" else np.resize(samples, rounded_up(len(samples), world))
     return evened[rank::world]
 
 

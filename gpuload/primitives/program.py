@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from gpuload.backend import Device, Kernel, Variant
+from gpuload.core.sizes import aligned
 from gpuload.primitives.source import Source
 from gpuload.primitives.structs import Array, Buffer, Flattened, Mask, Pointer, Struct, i64
 
 Position = tuple[int, ...]
-
-_ALIGNMENT = 16  # a GPU thread stores this many bytes at once
 
 
 class NeedsReadBack(Exception):
@@ -74,7 +73,7 @@ class Program:
     def allocate(self, batch: Array, sizes: Array, dtype: torch.dtype = torch.uint8, shapes: Any = None) -> Pointer:
         """`sizes` elements for each row. With `shapes`, a result: rows lie back to back, and `run` returns it."""
         if shapes is None:
-            sizes = -(-sizes // _ALIGNMENT) * _ALIGNMENT
+            sizes = aligned(sizes)
         ends = np.zeros(len(batch) + 1, np.int64)
         np.cumsum(np.broadcast_to(sizes, batch.shape), out=ends[1:])
         bounds = ends[self.starts(batch)]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gpuload.core.dtypes import DTYPES
+from gpuload.core.sizes import aligned
 from gpuload.core.threads import shared_map
 from gpuload.primitives.program import Program
 from gpuload.primitives.source import ITEM_SIZES, Source, View, row_major, store
@@ -40,7 +41,7 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
     leads = np.append(True, (identity[:, 1:] != identity[:, :-1]).any(axis=0) | (stored[1:] != stored[:-1]))
     leader = np.maximum.accumulate(np.arange(rows) * leads)
 
-    data, owners = source.data, source.owners
+    data = source.data
     if far.any():
         out = program.staging.allocate(batch, sizes * (far & leads))
         program.staging.keep(out.buffer)  # type: ignore[arg-type]
@@ -52,12 +53,11 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
     if on_disk.any():
         memory, offsets = _read_windows(program, source, start, size, formats, on_disk & leads)
         data = replace(data, offset=np.where(on_disk, memory.data_ptr() + offsets[leader], data.offset))
-        owners = (*owners, memory)
         program.hold(memory)
         program.window_bytes += len(memory)
     moved = far | on_disk
     strides = np.where(moved, row_major(size), source.strides)
-    return replace(source, data=data, strides=strides, view=View(-start * moved), owners=owners, far=None, stored=None)
+    return replace(source, data=data, strides=strides, view=View(-start * moved), far=None, stored=None)
 
 
 def _read_windows(
@@ -66,7 +66,7 @@ def _read_windows(
     assert source.stored is not None
     stored = np.broadcast_to(source.stored, len(wanted))
     sizes = source.channels * size.prod(axis=0) * ITEM_SIZES[formats] * wanted
-    padded = -(-sizes // 16) * 16
+    padded = aligned(sizes)
     offsets = np.cumsum(padded) - padded
     memory = program.device.transfer_memory(int(padded.sum()))
     flat = memory.numpy()

@@ -23,8 +23,8 @@ from gpuload.cache.disk.store import Claims, Store, format_of
 from gpuload.cache.disk.writer import Encoded, Writer
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Structure, Tier
 from gpuload.cache.fingerprint import Identifier, Identity, digest
-from gpuload.cache.packing import aligned
 from gpuload.core.dtypes import DTYPES
+from gpuload.core.sizes import aligned
 from gpuload.core.stages import stage
 from gpuload.primitives.history import as_meta
 from gpuload.primitives.items import Key, unpacked

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuload.core.sizes import rounded_up
 from gpuload.primitives import pointwise
 from gpuload.primitives.reduce import statistics
 from gpuload.primitives.resample import gatherable
@@ -33,7 +34,7 @@ def _boxes(volume: Volume, step: RandCoarseDropout | RandCoarseShuffle) -> tuple
             lambda row: f"spatial_size {smallest[:, row].tolist()} exceeds max_spatial_size {largest[:, row].tolist()}",
         )
     count = draws.integers("count", int(step.holes), most)[0]
-    starts, sizes = np.zeros((2, -(-most // _BOXES_AT_A_TIME) * _BOXES_AT_A_TIME, 3, len(count)), np.int32)
+    starts, sizes = np.zeros((2, rounded_up(most, _BOXES_AT_A_TIME), 3, len(count)), np.int32)
     sizes[:most] = 1
     start, size = starts[:most, 3 - volume.ndim :], sizes[:most, 3 - volume.ndim :]
     shares = draws.uniform("size", count=size[..., 0].size).reshape(size.shape)
