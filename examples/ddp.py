@@ -31,4 +31,6 @@ for _ in range(5):
         with torch.no_grad():
             losses = [float(toy_task.loss(model.module(batch["image"]), batch["label"])) for batch in validation]
         print(f"validation loss {sum(losses) / len(losses):.3f}")
+
+del model  # It keeps the process group's threads alive, and on the CPU they can abort Python as it exits.
 dist.destroy_process_group()

@@ -31,4 +31,7 @@ with torch.no_grad():
     total = sum(float(toy_task.loss(network(batch["image"]), batch["label"])) for batch in validation)
 total = accelerator.reduce(torch.tensor(total, device=accelerator.device), "sum")
 accelerator.print(f"validation loss {total / len(validation.dataset):.3f}")
+
+# The model keeps the process group's threads alive, and on the CPU they can abort Python as it exits.
+model, optimizer = accelerator.free_memory(model, optimizer)
 accelerator.end_training()
