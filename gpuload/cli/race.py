@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import importlib.util
 import platform
 import re
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gpuload
+from gpuload.cli.monai_peer import monai_loader
 from gpuload.cli.recipe import SCANS_PER_BATCH, training_recipe, validation_recipe
 from gpuload.cli.task import Task
 from gpuload.cli.training import Trainer
@@ -101,8 +101,11 @@ class Race:
         trainer = Trainer(self._task, epochs * -(-len(samples) // SCANS_PER_BATCH), self.device, self._seed)
         with TemporaryDirectory(prefix="gpuload-compare-") as folder:
             started = time.perf_counter()
-            build = self._ours if contender.library == "gpuload" else self._monais
-            loader = build(contender.kind, samples, self._options(contender, folder))
+            kind, options = contender.kind, self._options(contender, folder)
+            if contender.library == "gpuload":
+                loader = self._ours(kind, samples, options)
+            else:
+                loader = monai_loader(kind, samples, options, self._task, self.device, self._workers, self._seed)
             set_up = time.perf_counter() - started
             stretches = [trainer.train(loader) for _ in range(epochs)]
             del loader
@@ -125,15 +128,3 @@ class Race:
         if dataset.cache.options.fills_first:  # now, as MONAI does, and not within the first epoch
             dataset.cache.fill()
         return gpuload.DataLoader(dataset, SCANS_PER_BATCH, shuffle=True, num_workers=self._workers, seed=self._seed)
-
-    def _monais(self, kind: str, samples: list[Sample], options: dict[str, Any]) -> Any:
-        data, transforms = (importlib.import_module(f"monai.{part}") for part in ("data", "transforms"))
-        recipe = training_recipe(transforms, self._task).set_random_state(self._seed)
-        return data.DataLoader(
-            getattr(data, kind)(samples, recipe, **options),
-            batch_size=SCANS_PER_BATCH,
-            shuffle=True,
-            num_workers=self._workers,
-            persistent_workers=True,
-            pin_memory=self.device.type == "cuda",
-        )

@@ -3,10 +3,15 @@ import json
 import re
 from pathlib import Path
 
+import monai
 import pytest
+import torch
 
+from gpuload.cli.monai_peer import monai_loader
 from gpuload.cli.phantoms import write_phantoms
 from gpuload.cli.race import contenders
+from gpuload.cli.recipe import training_recipe
+from gpuload.cli.task import load_task
 from tests.profiling.stand_ins import hide_package
 
 KINDS = ["Dataset", "PersistentDataset", "LMDBDataset", "CacheDataset"]
@@ -22,6 +27,22 @@ def test_all_eight_race_and_caching_does_not_change_what_is_learned(command, tmp
     ours = [float(dice) for library, _, dice in rows if library == "gpuload"]
     assert max(ours) - min(ours) < 0.01
     assert r"$\nope{$: 2 training scans, 2 epochs on" in Path("race.svg").read_text()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_monais_speed_settings_drop_the_metadata_and_keep_the_patches(kind, tmp_path):
+    write_phantoms(tmp_path, 2, seed=0)
+    task = load_task(tmp_path)
+    options = {"cache_dir": tmp_path / "cache"} if kind in ("PersistentDataset", "LMDBDataset") else {}
+    dataset = monai_loader(kind, task.training, options, task, torch.device("cpu"), workers=1, seed=3).dataset
+    plain = training_recipe(monai.transforms, task).set_random_state(3)
+    for _ in range(2):  # the second time, the head must still see the affine
+        for patch, expected in zip(dataset[0], plain(task.training[0]), strict=True):
+            assert patch.keys() == expected.keys()
+            for key in ("image", "label"):
+                assert type(patch[key]) is torch.Tensor
+                assert torch.equal(patch[key], expected[key].as_tensor())
+    assert monai.data.get_track_meta()
 
 
 def test_what_is_not_installed_is_left_out(monkeypatch, command):
