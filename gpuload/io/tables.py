@@ -23,6 +23,7 @@ _INTEGER = re.compile(r"[+-]?(0|[1-9]\d{0,17})")
 _DECIMAL = re.compile(r"[+-]?((0|[1-9]\d{0,17})([.,]\d+)?|\.\d+)([eE][+-]?\d{1,2})?")
 _CLASS_NUMBER = re.compile(r"-?\d{1,18}([.,]00?)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_QUOTED = re.compile("[\"'\u201c\u2018](.+)[\"'\u201d\u2019]")
 
 
 class _Row(NamedTuple):
@@ -50,10 +51,20 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in table:
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cells := [_unquoted(cell.strip()) for cell in cells]):
                 yield _Row(table.line_num, cells)
     except csv.Error as error:
         raise DataError(f"line {table.line_num}: {error}. Look for an unclosed quote above it") from None
+
+
+def _unquoted(cell: str) -> str:
+    """File managers copy a path with quotes around it, which a spreadsheet then saves as part of the value."""
+    quoted = _QUOTED.fullmatch(cell)
+    return quoted[1] if quoted and _looks_like_a_path(quoted[1]) else cell
+
+
+def _looks_like_a_path(cell: str) -> bool:
+    return is_image_path(cell) or "/" in cell or "\\" in cell
 
 
 def _header_and_rows(text: str, base: str) -> tuple[_Row, list[_Row]]:
@@ -146,6 +157,6 @@ def _path(cell: str, line: int, base: str) -> str:
     except DataError as error:
         raise DataError(f"line {line}: {error.cause}") from None
     # A missing file is the dataset's to report or skip. Text that is no path at all, such as a total, is not a sample.
-    if not (is_image_path(path) or re.search(r"[\\/]", cell) or os.path.exists(path)):
+    if not (_looks_like_a_path(cell) or os.path.exists(path)):
         raise DataError(f"line {line}: {cell!r:.60} is neither an image's file name nor a folder beside the list")
     return path

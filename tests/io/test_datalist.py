@@ -134,6 +134,8 @@ CLEAN = "image,label,id,weight\nscans/a.nii,0,007,70.5\nscans/b ü.nii,1,012,81.
         CLEAN.replace("scans/", ".\\scans\\"),
         CLEAN.replace(",0,", ",0.0,").replace(",1,", ',"1.0",'),
         "," + CLEAN.replace("\nscans", "\n5,scans"),
+        CLEAN.replace("scans/", '"""scans\\').replace(".nii", '.nii"""'),
+        CLEAN.replace("scans/b ü.nii", "'scans/b ü.nii'").replace("scans/a.nii", "\u201cscans/a.nii\u201d"),
     ],
 )
 def test_csv_as_people_save_it(tmp_path, text):
@@ -144,6 +146,11 @@ def test_csv_as_people_save_it(tmp_path, text):
         {"image": str(tmp_path / "scans/b ü.nii"), "label": 1, "id": "012", "weight": 81.25},
     ]
     assert type(samples[0]["label"]) is int
+
+
+def test_quotes_are_taken_off_paths_in_any_column_but_not_off_text(tmp_path):
+    (tmp_path / "list.csv").write_text('t1,label,note\n"""a.nii""","""b.nii""","""big"""\n')
+    assert relative(datalist(tmp_path / "list.csv"), tmp_path) == [{"t1": "a.nii", "label": "b.nii", "note": '"big"'}]
 
 
 def test_csv_with_its_own_column_names_and_a_missing_number(tmp_path):
@@ -168,6 +175,8 @@ def test_csv_with_its_own_column_names_and_a_missing_number(tmp_path):
         ("a.csv", b"image;size\na.nii;1,234\n", "could be 1234 or 1.234"),
         ("a.csv", b"image,n\na.nii,1\nTotal,1\n", "line 3: 'Total'"),
         ("a.csv", b"image\nC:\\scans\\a.nii\n", "line 2: .*Windows drive"),
+        ("a.csv", b'scan\n"""C:\\scans\\a.nii"""\n', "line 2: .*Windows drive"),
+        ("a.csv", b'image\n"""C:\\scans\\series"""\n', "line 2: .*Windows drive"),
         ("a.json", b'{"training": [],}', "not valid JSON.*line 1"),
         ("a.json", b'{"train": []}', "no list named 'training'.*'train'"),
         ("a.json", b'{"training": [{"image": null}]}', "entry 1"),
