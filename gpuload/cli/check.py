@@ -23,7 +23,7 @@ from gpuload.io import datalist, decoded_size_hint
 from gpuload.io.layouts import IncompleteSamples
 from gpuload.io.limits import size_limit
 from gpuload.io.paths import Sample, first_few
-from gpuload.io.survey import LABEL_KEYS, Measured, SampleSurvey, image_keys, survey_sample
+from gpuload.io.survey import Measured, SampleSurvey, has_folder, image_keys, is_label_key, survey_sample
 
 Report = dict[str, Any]
 
@@ -56,6 +56,8 @@ def check(
         if not as_json:
             raise
         samples, listing_faults = [], [error]
+    if series is not None and samples and not any(map(has_folder, samples)):
+        raise typer.BadParameter("no sample is a DICOM folder, so there is none to choose", param_hint="--series")
     report = _report(samples, _survey(samples, series, workers or _affordable_workers(samples)), listing_faults)
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
     if report["faults"]:
@@ -122,7 +124,7 @@ def _mark_copies(surveys: list[SampleSurvey]) -> None:
     seen: dict[tuple[str, str], Measured] = {}
     for survey in surveys:
         for key, image in survey.images.items():
-            if key not in LABEL_KEYS and (first := seen.setdefault((key, image.digest), image)) is not image:
+            if not is_label_key(key) and (first := seen.setdefault((key, image.digest), image)) is not image:
                 survey.warnings.append(DataError(f"it has the same voxels as {first.file}", image.file, key))
 
 

@@ -45,8 +45,16 @@ class SampleSurvey:
     warnings: list[DataError] = field(default_factory=list)
 
 
+def is_label_key(key: str) -> bool:
+    return key.lower() in LABEL_KEYS
+
+
 def image_keys(sample: Sample) -> list[str]:
     return [key for key, value in sample.items() if key == "image" or _names_images(key, value)]
+
+
+def has_folder(sample: Sample) -> bool:
+    return any(os.path.isdir(_first(sample[key])) for key in image_keys(sample))
 
 
 def survey_sample(sample: Sample, series: str | None = None) -> SampleSurvey:
@@ -54,30 +62,34 @@ def survey_sample(sample: Sample, series: str | None = None) -> SampleSurvey:
     survey = SampleSurvey()
     for key in image_keys(sample):
         source = sample[key]
-        file = source[0] if isinstance(source, list) else source
+        file = _first(source)
         try:
             image = read(source, series=series if os.path.isdir(file) else None)
         except DataError as error:
             survey.faults.append(DataError(error.cause, error.source or file, key))
             continue
-        survey.images[key] = measured = _measure(image.array, image.affine, file, key in LABEL_KEYS)
+        survey.images[key] = measured = _measure(image.array, image.affine, file, is_label_key(key))
         if broken := image.array.size - measured.finite_voxels:
             cause = f"{broken:,} voxels are NaN or infinite. Replace them with SignalFillEmptyd"
             survey.faults.append(DataError(cause, file, key))
-        if doubt := _doubt(measured, key in LABEL_KEYS):
+        if doubt := _doubt(measured, is_label_key(key)):
             survey.warnings.append(DataError(doubt, file, key))
-    if reference := next((measured for key, measured in survey.images.items() if key not in LABEL_KEYS), None):
+    if reference := next((measured for key, measured in survey.images.items() if not is_label_key(key)), None):
         for key, label in survey.images.items():
-            if key in LABEL_KEYS and (mismatch := _grid_mismatch(reference, label)):
+            if is_label_key(key) and (mismatch := _grid_mismatch(reference, label)):
                 survey.faults.append(DataError(mismatch, label.file, key))
     return survey
 
 
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
 def _names_images(key: str, value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
+    first = _first(value)
     if not (isinstance(first, str) and os.path.isabs(first)):  # `datalist` has made every path absolute
         return False
-    return key in LABEL_KEYS or is_image_path(first) or os.path.isdir(first)
+    return is_label_key(key) or is_image_path(first) or os.path.isdir(first)
 
 
 def _measure(array: NDArray[Any], affine: NDArray[np.float64], file: str, is_label: bool) -> Measured:

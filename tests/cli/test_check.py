@@ -111,6 +111,19 @@ def test_dicom_series_is_chosen_and_no_patient_is_named(tmp_path):
     assert PATIENT not in unchosen.output + chosen.output
 
 
+def test_a_series_is_refused_where_there_is_none_to_choose(dataset):
+    result = run(dataset, "--series", "Arterial")
+    assert result.exit_code == 2
+    assert "DICOM folder" in result.stderr
+
+
+def test_a_label_key_in_capitals_is_a_label_as_in_the_loader(dataset):
+    add_case(dataset, "grid.nii", 11, label_affine=np.eye(4))
+    (dataset / "list.json").write_text(json.dumps([{"image": "images/grid.nii", "Mask": "labels/grid.nii"}]))
+    [fault] = json.loads(run(dataset / "list.json", "--json").stdout)["faults"]
+    assert fault["key"] == "Mask" and "off the grid" in fault["cause"]
+
+
 def test_json_stays_json_when_the_list_cannot_be_read(tmp_path):
     result = run(tmp_path / "nowhere", "--json")
     assert result.exit_code == 1
