@@ -63,10 +63,6 @@ class DicomFile:
     series_uid: str
     image_type: str
 
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
-
 
 @dataclass(frozen=True, eq=False)
 class Frame:

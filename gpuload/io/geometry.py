@@ -12,7 +12,7 @@ from gpuload.core.errors import DataError
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # Grids closer than this many voxels are one grid.
-SAME_GRID = 0.01
+_SAME_GRID = 0.01
 
 
 def checked_affine(matrix: ArrayLike, spatial_shape: Sequence[int]) -> NDArray[np.float64]:
@@ -30,7 +30,19 @@ def checked_affine(matrix: ArrayLike, spatial_shape: Sequence[int]) -> NDArray[n
     return affine
 
 
-def grid_distance(first: NDArray[np.float64], second: NDArray[np.float64], spatial_shape: Sequence[int]) -> float:
+def grid_mismatch(
+    affine: NDArray[np.float64], other: NDArray[np.float64], spatial_shape: Sequence[int], other_name: str
+) -> str | None:
+    """Words for how far an image lies off another of its shape; None if they share a grid."""
+    if (distance := _grid_distance(other, affine, spatial_shape)) < _SAME_GRID:
+        return None
+    return (
+        f"it lies up to {distance:.3g} voxels off the grid of {other_name}. Its affine is "
+        f"{affine[:3].round(4).tolist()}, against {other[:3].round(4).tolist()}"
+    )
+
+
+def _grid_distance(first: NDArray[np.float64], second: NDArray[np.float64], spatial_shape: Sequence[int]) -> float:
     """How far apart two affines put any voxel, in voxels of the first."""
     lengths = (*spatial_shape, 1, 1)[:3]
     corners = np.array(list(itertools.product(*[(0, length - 1) for length in lengths], [1]))).T

@@ -15,7 +15,7 @@ from gpuload.core.errors import DataError, SetupError
 from gpuload.core.image import Image, StoredImage
 from gpuload.io.faults import faults_of
 from gpuload.io.formats import KNOWN_SUFFIXES, format_of, is_dicom_file, reader
-from gpuload.io.geometry import SAME_GRID, grid_distance
+from gpuload.io.geometry import grid_mismatch
 from gpuload.io.limits import check_size, size_limit
 from gpuload.io.paths import FilePath
 from gpuload.io.scaling import scaled_values
@@ -112,14 +112,10 @@ def _as_channels(images: list[StoredImage], paths: list[str]) -> StoredImage:
             raise DataError(
                 f"its shape is {shape}, but the first channel {paths[0]} has {first.voxels.shape[1:]}", path
             )
-        if (distance := grid_distance(first.affine, image.affine, shape)) >= SAME_GRID:
+        if mismatch := grid_mismatch(image.affine, first.affine, shape, f"the first channel {paths[0]}"):
             if _format(path) == "dicom" and shape[-1] == 1:
                 raise DataError("a list of files becomes channels. To read slices as a volume, give their folder", path)
-            raise DataError(
-                f"it lies up to {distance:.3g} voxels off the grid of the first channel {paths[0]}. Its affine is "
-                f"{image.affine[:3].round(4).tolist()}, against {first.affine[:3].round(4).tolist()}",
-                path,
-            )
+            raise DataError(mismatch, path)
     if len({(image.slope, image.intercept, image.whole) for image in images}) > 1:
         images = [StoredImage(scaled_values(image), image.affine, "first") for image in images]
     parts = [image.voxels for image in images]

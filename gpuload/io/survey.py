@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpuload.core.errors import DataError
 from gpuload.io.formats import is_image_path
-from gpuload.io.geometry import SAME_GRID, grid_distance
+from gpuload.io.geometry import grid_mismatch
 from gpuload.io.paths import Sample
 from gpuload.io.reading import read
 
@@ -76,7 +76,7 @@ def survey_sample(sample: Sample, series: str | None = None) -> SampleSurvey:
             survey.warnings.append(DataError(doubt, file, key))
     if reference := next((measured for key, measured in survey.images.items() if not is_label_key(key)), None):
         for key, label in survey.images.items():
-            if is_label_key(key) and (mismatch := _grid_mismatch(reference, label)):
+            if is_label_key(key) and (mismatch := _misfit(reference, label)):
                 survey.faults.append(DataError(mismatch, label.file, key))
     return survey
 
@@ -129,12 +129,7 @@ def _doubt(image: Measured, is_label: bool) -> str | None:
     return "the label has no foreground" if image.low == image.high == 0 else None
 
 
-def _grid_mismatch(image: Measured, label: Measured) -> str | None:
+def _misfit(image: Measured, label: Measured) -> str | None:
     if label.shape != image.shape:
         return f"its shape is {label.shape}, but the image {image.file} has {image.shape}"
-    if (distance := grid_distance(image.affine, label.affine, image.shape)) >= SAME_GRID:
-        return (
-            f"it lies up to {distance:.3g} voxels off the grid of the image {image.file}. Its affine is "
-            f"{label.affine[:3].round(4).tolist()}, against {image.affine[:3].round(4).tolist()}"
-        )
-    return None
+    return grid_mismatch(label.affine, image.affine, image.shape, f"the image {image.file}")
