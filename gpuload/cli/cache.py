@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from tqdm import tqdm
 
 from gpuload.cache.disk.store import FileStore, format_of
 from gpuload.cache.disk.upkeep import Surveyed, survey
+from gpuload.cli.common import say, usage_errors
 from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, format_size
-from gpuload.core.text import printable
 
 cache_app = typer.Typer(help="Look after a cache folder.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -28,8 +29,6 @@ def _tally(entries: Sequence[Surveyed]) -> str:
 
 
 def _surveyed(folder: Path, reads_voxels: bool) -> list[Surveyed]:
-    from tqdm import tqdm
-
     try:
         return list(tqdm(survey(folder.resolve(), reads_voxels), unit=" entries", disable=None, leave=False))
     except OSError as error:
@@ -40,7 +39,7 @@ def _surveyed(folder: Path, reads_voxels: bool) -> list[Surveyed]:
 def info(folder: FolderArgument) -> None:
     """Show what the folder holds, for each recipe. Reads only the headers."""
     entries = _surveyed(folder, reads_voxels=False)
-    print(f"{printable(str(folder))}: format {format_of(folder)}, {_tally(entries)}")
+    say(f"{folder}: format {format_of(folder)}, {_tally(entries)}")
     recipes: dict[str, list[Surveyed]] = {}
     for entry in entries:
         if entry.fault is None:
@@ -49,10 +48,10 @@ def info(folder: FolderArgument) -> None:
         samples = [entry for entry in members if not entry.is_index]
         day = time.strftime("%Y-%m-%d", time.localtime(max(entry.written for entry in members)))
         stale = sum(entry.is_stale for entry in samples)
-        print(f"\nrecipe {printable(recipe[:_SHORT_ID])}: {printable(members[0].steps) or 'no steps'}")
-        print(f"  {len(samples)} samples ({stale} stale) in {_tally(members)}, last written {day}")
+        say(f"\nrecipe {recipe[:_SHORT_ID]}: {members[0].steps or 'no steps'}")
+        say(f"  {len(samples)} samples ({stale} stale) in {_tally(members)}, last written {day}")
     if damaged := [entry for entry in entries if entry.fault is not None]:
-        print(f"\ndamaged: {_tally(damaged)}")
+        say(f"\ndamaged: {_tally(damaged)}")
 
 
 @cache_app.command()
@@ -61,10 +60,10 @@ def verify(folder: FolderArgument) -> None:
     entries = _surveyed(folder, reads_voxels=True)
     damaged = [entry for entry in entries if entry.fault is not None]
     for entry in damaged:
-        print(printable(f"damaged: {entry.key}: {entry.fault}"))
-    print(f"Checked {_tally(entries)}: {len(damaged)} damaged, {sum(entry.is_stale for entry in entries)} stale.")
+        say(f"damaged: {entry.key}: {entry.fault}")
+    say(f"Checked {_tally(entries)}: {len(damaged)} damaged, {sum(entry.is_stale for entry in entries)} stale.")
     if damaged:
-        print("Training rebuilds them, and `gpuload cache prune` removes them.")
+        say("Training rebuilds them, and `gpuload cache prune` removes them.")
         raise typer.Exit(1)
 
 
@@ -83,10 +82,8 @@ def prune(
 
     Files that gpuload did not write are never touched.
     """
-    try:
+    with usage_errors():
         limit = None if max_size is None else Budget.parse(max_size, "--max-size")
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
     entries = _surveyed(folder, reads_voxels=not everything)
     if recipe is not None and not (recipe and any(entry.recipe.startswith(recipe) for entry in entries)):
         raise typer.BadParameter(f"the folder has no recipe {recipe!r}; `gpuload cache info` lists them")
@@ -112,4 +109,4 @@ def prune(
         except OSError as error:
             raise DataError(str(error), folder) from error
     verb = "Would remove" if dry_run else "Removed"
-    print(f"{verb} {_tally(doomed)}, and {len(unfinished)} unfinished. {len(entries) - len(doomed)} remain.")
+    say(f"{verb} {_tally(doomed)}, and {len(unfinished)} unfinished. {len(entries) - len(doomed)} remain.")

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from nibabel.orientations import aff2axcodes
 from tqdm import tqdm
 
 from gpuload.core.errors import DataError, SetupError
@@ -134,8 +135,6 @@ def _cached_size(image: Measured) -> int:
 
 
 def _describe(images: list[Measured]) -> Report:
-    from nibabel.orientations import aff2axcodes
-
     axis_codes: Any = aff2axcodes
     rank = Counter(len(image.shape) for image in images).most_common(1)[0][0]
     alike = [image for image in images if len(image.shape) == rank]

@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from gpuload.cli.phantoms import write_phantoms
+from gpuload.cli.task import Task, load_task
 from gpuload.core.errors import DataError
 from gpuload.core.figures import picture_path
 from gpuload.core.sizes import Budget
 from gpuload.core.text import printable
-
-if TYPE_CHECKING:
-    from gpuload.cli.task import Task
 
 _PHANTOMS = 20
 
@@ -73,10 +72,6 @@ VramBudget = Annotated[
 @contextmanager
 def opened_task(folder: Path | None, cases: int | None, seed: int) -> Iterator[Task]:
     """The task in `folder`, or one of phantoms that lasts as long as the block. Describes it to the user."""
-    # Imported here so that --help and the other commands do not wait for them.
-    from gpuload.cli.phantoms import write_phantoms
-    from gpuload.cli.task import load_task
-
     with ExitStack() as cleanup:
         if folder is None:
             folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="gpuload-phantoms-")))

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuload.cli.common import Cases, Seed, TaskFolder, VramBudget, opened_task, output_picture, say
+from gpuload.cli.race import Race, Result, contenders, hardware
 from gpuload.core import figures
 from gpuload.core.memory import cores
 from gpuload.core.text import format_seconds, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from gpuload.cli.race import Result
 
 _COLOURS = {
     "Dataset": figures.ORANGE,
@@ -52,8 +51,6 @@ def compare(
     The same U-Net trains from Dataset, PersistentDataset, LMDBDataset and CacheDataset. Prints each one's times and
     final Dice, and draws them.
     """
-    from gpuload.cli.race import Race, contenders, hardware
-
     if only is Library.monai and vram_budget is not None:
         raise typer.BadParameter("it is for gpuload's datasets, which are not racing", param_hint="--vram-budget")
     entered, absent = contenders(only)

@@ -6,17 +6,16 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice, pairwise, repeat
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import torch
 import typer
 
+from gpuload import CacheDataset, DataLoader, transforms
 from gpuload.cli.common import Cases, Seed, TaskFolder, VramBudget, opened_task, say
-
-if TYPE_CHECKING:
-    import torch
-
-    from gpuload.cli.task import Task
-    from gpuload.cli.training import Batch, Trainer
+from gpuload.cli.recipe import SCANS_PER_BATCH, training_recipe, validation_recipe
+from gpuload.cli.task import Task
+from gpuload.cli.training import Batch, Trainer
 
 _REPORTS = 5
 _TIMED_BATCHES = 100
@@ -35,12 +34,6 @@ def demo(
 
 
 def _run(task: Task, steps: int, vram_budget: str | None, seed: int) -> None:
-    import torch
-
-    from gpuload import CacheDataset, DataLoader, transforms
-    from gpuload.cli.recipe import SCANS_PER_BATCH, training_recipe, validation_recipe
-    from gpuload.cli.training import Trainer
-
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     patches = CacheDataset(task.training, training_recipe(transforms, task), vram_budget=vram_budget, device=device)
     scans = CacheDataset(task.validation, validation_recipe(transforms, task), device=device)
@@ -72,8 +65,6 @@ def _train(trainer: Trainer, batches: Iterator[Batch], validation: Iterable[Batc
 
 
 def _patches_per_second(batches: Iterator[Batch], device: torch.device) -> float:
-    import torch
-
     started = time.perf_counter()
     patches = sum(len(batch["image"]) for batch in islice(batches, _TIMED_BATCHES))
     torch.get_device_module(device).synchronize()
