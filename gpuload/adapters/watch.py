@@ -18,17 +18,20 @@ from gpuload.primitives.items import detached, is_image, packed, unpacked
 
 # What MONAI changes by itself as it reads.
 _SCRATCH = frozenset({"R", "_do_transform", "_read_env", "_seed", "_tracing"})
-
-
 # Arrays up to this size are taken for columns of labels, and are compared.
 _MOST_COLUMN_BYTES = 8 << 20
 
 
-def _members(values: Sequence[Any]) -> Iterator[Any]:
-    """The entries of each list, and the values of those that are dicts."""
-    lists = [value for value in values if type(value) is list and value]
-    of_dicts = (entries for entries in lists if type(entries[0]) is dict and {*map(type, entries)} == {dict})
-    return chain(*lists, chain.from_iterable(map(dict.values, chain(*of_dicts))))
+def _members(values: Sequence[Any]) -> list[Any]:
+    """The entries of each list and dict, and those of the rows that it is made of."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, list | dict):
+            entries = value.values() if isinstance(value, dict) else value
+            found += entries
+            if (kinds := {*map(type, entries)}) in ({dict}, {list}):
+                found += chain.from_iterable(map(dict.values, entries) if dict in kinds else entries)
+    return found
 
 
 def _columns(values: Sequence[Any]) -> list[Any]:
@@ -49,8 +52,8 @@ class _Attributes:
     def __init__(self, places: Sequence[tuple[Any, str]]) -> None:
         self._owners, self._names = [owner for owner, _ in places], [name for _, name in places]
         self._values = list(self._now())
-        self._mutable = [value for value in self._values if isinstance(value, list | np.ndarray | torch.Tensor)]
-        self._members, self._columns = list(_members(self._mutable)), _columns(self._mutable)
+        self._mutable = [v for v in self._values if isinstance(v, list | dict | np.ndarray | torch.Tensor)]
+        self._members, self._columns = _members(self._mutable), _columns(self._mutable)
 
     def _now(self) -> Iterator[Any]:
         return map(getattr, self._owners, self._names, repeat(None))
@@ -60,13 +63,13 @@ class _Attributes:
             return False
         if not self._mutable:
             return True
-        members = list(_members(self._mutable))
+        members = _members(self._mutable)
         is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
         return is_same and _columns(self._mutable) == self._columns
 
 
 class Watch:
-    """Cheap enough to ask before every epoch. It sees attributes that were set, and lists changed in place."""
+    """Cheap enough to ask before every epoch. It sees attributes that were set, or changed in place."""
 
     def __init__(self, dataset: Any, sources: Sequence[Source]) -> None:
         self._dataset, self._sources, self._length = dataset, sources, len(dataset)
