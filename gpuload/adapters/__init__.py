@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
+
+import torch
 
 from gpuload.adapters.origins import originals_of
 from gpuload.adapters.source import Source
@@ -17,7 +20,7 @@ from gpuload.primitives.items import unpacked
 from gpuload.primitives.steps import Placed, Step
 from gpuload.transforms.base import Transform
 from gpuload.transforms.compose import Compose
-from gpuload.transforms.own import Marked
+from gpuload.transforms.own import Marked, marks_of
 
 
 def has_monai() -> bool:
@@ -41,6 +44,16 @@ def is_from_monai(transform: Any) -> bool:
     return has_monai() and any(map(derives_from_monai, _leaves(transform)))
 
 
+def steps_inside(transform: Any) -> Sequence[Any] | None:
+    """Those of a Compose that does no more than run them in turn."""
+    if not has_monai():
+        return None
+    from gpuload.adapters.translate import entries_of
+
+    steps = entries_of(transform)
+    return None if steps and steps[0] is transform else steps
+
+
 def holds_any(functions: Sequence[Any], transform: Any) -> bool:
     return any(leaf is function for leaf in _leaves(transform) for function in functions)
 
@@ -58,12 +71,51 @@ def _is_random(transform: Any) -> bool:
     return T is not None and isinstance(transform, T.RandomizableTrait) and type(transform) is not T.Compose
 
 
+def has_probability(transform: Any) -> bool:
+    """Whether its `prob` is the chance that it does its work."""
+    return (
+        has_monai() and isinstance(transform, _monai().transforms.RandomizableTransform) and hasattr(transform, "prob")
+    )
+
+
+def lists_made_by(transform: Any, is_cached: bool) -> int:
+    """How many of the steps in it may give a list for an item. One that is cached has to say so."""
+    if not has_monai():
+        return 0
+    from gpuload.adapters.arguments import is_monai_class
+
+    T, leaves = _monai().transforms, _leaves(transform)
+    own = [
+        leaf
+        for leaf in leaves
+        if isinstance(leaf, T.Lambda) or not (is_monai_class(type(leaf)) or isinstance(leaf, Transform))
+    ]
+    is_cached = is_cached or "deterministic" in marks_of(transform)
+    return sum(isinstance(leaf, T.MultiSampleTrait) for leaf in leaves) + (0 if is_cached else len(own))
+
+
 def may_be_deterministic(step: Step) -> bool:
     return not holds_random_steps(getattr(step, "function", step))
 
 
 def derives_from_monai(value: Any) -> bool:
     return any(kind.__module__.startswith("monai.") for kind in type(value).__mro__)
+
+
+def datasets_in(dataset: Any) -> list[Any]:
+    """The dataset, and all those that it holds."""
+    found, seen = [dataset], {id(dataset)}
+    for owner in found:
+        values = getattr(owner, "__dict__", {}).values()
+        for inner in chain.from_iterable(value if isinstance(value, list | tuple) else [value] for value in values):
+            if isinstance(inner, torch.utils.data.Dataset) and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def swaps_its_samples(dataset: Any) -> bool:
+    return has_monai() and isinstance(dataset, _monai().data.SmartCacheDataset) and len(dataset) < len(dataset.data)
 
 
 def is_plain_thread_loader(loader: Any) -> bool:

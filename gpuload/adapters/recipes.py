@@ -21,9 +21,9 @@ class Adapted(NamedTuple):
     is_monai: bool
 
 
-def adapted(source: Source, further: Any = None, from_cache: bool = False, seeds_own_steps: bool = False) -> Adapted:
-    """With `from_cache`, the samples start as what the dataset's own cache holds. `further` steps run at the end."""
-    data, recipes, trusted = source.data, source.recipes, source.trusted
+def adapted(source: Source, further: Any = None, seeds_own_steps: bool = False) -> Adapted:
+    """`further` steps run at the end."""
+    data, recipes = source.data, source.recipes
     is_monai = any(map(derives_from_monai, source.owners)) or any(
         is_from_monai(list(steps)) for steps in recipes.values()
     )
@@ -34,13 +34,11 @@ def adapted(source: Source, further: Any = None, from_cache: bool = False, seeds
 
         from gpuload.adapters import translate
 
-        if from_cache:
-            data, recipes, trusted = source.filled or [], {None: recipes[None][trusted:]}, 0
         for key, steps in recipes.items():
             if key is not None and any(map(translate.gives_crops, steps)):
                 raise Unclear("it cuts several crops from one part of a sample")
             values = data if key is None else [item[key] for item in data]
-            parts[key] = translate.translated(steps, values, trusted)
+            parts[key] = translate.translated(steps, values, source.trusted)
             drawing[key] = [index for index, step in enumerate(steps) if isinstance(step, Randomizable)]
         data = [as_input(item) for item in data]
     steps = list(parts[None].transforms) if None in parts else merged(parts, drawing)
@@ -54,10 +52,7 @@ def adapted(source: Source, further: Any = None, from_cache: bool = False, seeds
 
 def run_as_before(step: Any, value: Any) -> Any:
     """One of the user's steps, on a sample or on the list of its crops."""
-    if isinstance(value, list):
-        results = [run_as_before(step, crop) for crop in value]
-        return [crop for result in results for crop in (result if isinstance(result, list) else [result])]
-    return step(value)
+    return [step(crop) for crop in value] if isinstance(value, list) else step(value)
 
 
 def item_as_before(source: Source, index: int, run: Callable[[Any, Any], Any] = run_as_before) -> Any:

@@ -37,6 +37,12 @@ class Source:
         lists = {name: chosen(getattr(self, name)) for name in ("data", "kept", "filled")}
         return replace(self, owners=[*self.owners, owner], **lists)
 
+    def from_its_cache(self) -> Source:
+        """If every sample is `filled`, they start as that, and the steps that made it are left out."""
+        if not self.filled or any(item is None for item in self.filled):
+            return self
+        return replace(self, data=self.filled, recipes={None: self.recipes[None][self.trusted :]}, trusted=0)
+
     def joins(self, other: Source) -> bool:
         """Whether both run the very same steps, and cache them in the same way."""
         ways = [(list(s.recipes), s.as_tuple, s.trusted, s.folder, s.is_lmdb, s.kept is None) for s in (self, other)]

@@ -6,11 +6,9 @@ import copy
 import inspect
 import operator
 import os
-import pickle
-import random
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -18,13 +16,13 @@ import numpy as np
 import torch
 
 from gpuload.adapters import has_monai
+from gpuload.adapters.generators import draws, global_states, on_each_call
 from gpuload.adapters.origins import Unclear
 from gpuload.adapters.source import Source
 from gpuload.primitives.items import Key, unpacked
 from gpuload.transforms.compose import Compose
 
 _MOST_LABEL_VALUES = 1024
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def _sealed(touches: list[str]) -> Any:
@@ -55,8 +53,7 @@ class _StandIn:
         return self.result
 
 
-@contextmanager
-def _nothing_saved(stand_in: _StandIn) -> Iterator[None]:
+def _nothing_saved(stand_in: _StandIn) -> AbstractContextManager[None]:
     """Stops a dataset that keeps results on disk before it can leave a broken file there."""
 
     def guard(frame: FrameType, event: str, called: Any) -> None:
@@ -65,19 +62,7 @@ def _nothing_saved(stand_in: _StandIn) -> Iterator[None]:
             stand_in.touches.append("a call")
             raise Unclear
 
-    is_free = sys.getprofile() is None
-    if is_free:
-        sys.setprofile(guard)
-    try:
-        yield
-    finally:
-        if is_free:
-            sys.setprofile(None)
-
-
-def _members(dataset: Any) -> dict[str, Any]:
-    owners = (*reversed(type(dataset).__mro__), dataset)
-    return {name: value for owner in owners for name, value in vars(owner).items()}
+    return on_each_call(guard)
 
 
 def _contents(container: Any) -> list[Any]:
@@ -87,7 +72,8 @@ def _contents(container: Any) -> list[Any]:
 @contextmanager
 def _containers_put_back(dataset: Any) -> Iterator[None]:
     """So that a dataset which memorises its items is never left holding the stand-in's result."""
-    values, read = list(_members(dataset).values()), type(dataset).__getitem__
+    values = [value for owner in (dataset, *type(dataset).__mro__) for value in vars(owner).values()]
+    read = type(dataset).__getitem__
     if inspect.isfunction(read):
         values += map(read.__globals__.get, read.__code__.co_names)
     values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
@@ -113,10 +99,6 @@ def _names_files(value: Any) -> bool:
     if isinstance(value, Mapping):
         return all(map(_is_label, value.values())) and any(map(_names_files, value.values()))
     return isinstance(value, str | os.PathLike)
-
-
-def generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _read(twin: Any, stand_in: _StandIn, index: int) -> tuple[Any, Key, Any]:
@@ -158,14 +140,16 @@ def observed(dataset: Any) -> Source:
     if len(names) != 1 or not hasattr(dataset, "__len__") or hasattr(dataset, "__getitems__") or not len(dataset):
         raise Unclear(f"gpuload cannot see what {type(dataset).__name__} does to get an item")
     recipe, stand_in, twin = held[names[0]], _StandIn(), object.__new__(type(dataset))
-    # A draw that seldom changes the item would not show in two reads, so any use of its own generators counts.
-    sealed = {name: _sealed(stand_in.touches) for name, v in _members(dataset).items() if isinstance(v, _GENERATORS)}
-    vars(twin).update(held | sealed | {names[0]: stand_in})
-    before, generators = dict(vars(twin)), generator_states()
+    vars(twin).update(held | {names[0]: stand_in})
+    before, generators, indices = dict(vars(twin)), global_states(), range(len(dataset))
     with _containers_put_back(dataset):
-        first, second = ([_read(twin, stand_in, index) for index in range(len(dataset))] for _ in range(2))
+        first, second = ([_read(twin, stand_in, index) for index in indices] for _ in range(2))
+        try:
+            is_random = generators != global_states() or draws(twin, indices)
+        except Exception:  # where the same reads have just worked
+            is_random = True
     is_unchanged = before.keys() == vars(twin).keys() and all(vars(twin)[k] is v for k, v in before.items())
-    if generators != generator_states() or not is_unchanged or not alike(first, second):
+    if is_random or not is_unchanged or not alike(first, second):
         raise Unclear("its __getitem__ draws at random, or keeps state")
     form, key, _ = first[0]
     if any(found[:2] != (form, key) for found in first):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.adapters import as_input
-from gpuload.adapters.stand_in import generator_states
+from gpuload import adapters
+from gpuload.adapters.generators import draws, global_states
 from gpuload.cache.fingerprint import digest
 from gpuload.data.order import Order
 from gpuload.data.prefetch import variant_of
@@ -22,16 +22,25 @@ from gpuload.primitives.items import detached
 _FEWEST_PAIRS, _MOST_PAIRS, _SECONDS = 3, 64, 1.0
 
 
-def require_repeatable(dataset: Any, may_draw: bool) -> None:
+def require_repeatable(dataset: Any) -> None:
     """Reads for about a second, and for longer where there is a sign of randomness."""
-    started, states = time.monotonic(), generator_states()
-    for pair, index in enumerate(np.linspace(0, len(dataset) - 1, _MOST_PAIRS if len(dataset) else 0).astype(int)):
+    parts = adapters.datasets_in(dataset)
+    if any(map(adapters.swaps_its_samples, parts)):
+        raise ValueError(
+            "a SmartCacheDataset swaps its samples between epochs, so cache=True would freeze it at the first ones. "
+            "Leave cache out, or wrap a CacheDataset of the whole list with cache_rate=0, and give wrap a budget."
+        )
+    if not len(dataset):
+        return
+    may_draw = any(map(adapters.holds_random_steps, parts)) or draws(dataset, range(1))
+    started, states = time.monotonic(), global_states()
+    for pair, index in enumerate(np.linspace(0, len(dataset) - 1, _MOST_PAIRS).astype(int)):
         if digest(dataset[int(index)]) != digest(dataset[int(index)]):
             raise ValueError(
                 f"two reads of item {index} of {type(dataset).__name__} differ, so cache=True would freeze its "
                 "augmentation. Take the random steps out of the dataset, and pass them as transform=."
             )
-        is_suspect = may_draw or states != generator_states()
+        is_suspect = may_draw or states != global_states()
         if pair >= _FEWEST_PAIRS and not is_suspect and time.monotonic() - started > _SECONDS:
             return
 
@@ -79,7 +88,7 @@ class Items(Sequence[Any]):
                 self._expected = set()
             # A copy, since a dataset may reuse its buffer, and a worker's tensor holds a file open.
             item = detached(self._arrived.pop(index) if index in self._arrived else self._loader.dataset[index])
-        return as_input(item)
+        return adapters.as_input(item)
 
 
 class CachedItemsRoute(KernelRoute):

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
+from gpuload.adapters import datasets_in
 from gpuload.core.draws import derive
+from gpuload.data.seeding import generators_seeded
 from gpuload.data.sharding import Shard, own_share, rank_and_world
 from gpuload.engine.schedule import OwnSchedule
 from gpuload.primitives.structs import Array
@@ -28,6 +30,18 @@ def indices_below_subsets(dataset: Any) -> Array:
     if type(dataset) is not Subset:
         return np.arange(len(dataset))
     return indices_below_subsets(dataset.dataset)[np.asarray(dataset.indices, np.int64)]
+
+
+def gives_lists(sampler: Any, dataset: Any) -> bool:
+    """Looks at the first entry from a copy. A sampler that cannot be copied may give anything."""
+    if sampler is None or isinstance(sampler, EpochSampler):
+        return False
+    try:
+        with generators_seeded(0):
+            first = next(iter(copy.deepcopy(sampler, {id(part): part for part in datasets_in(dataset)})), 0)
+        return isinstance(first, slice) or bool(np.ndim(first))
+    except Exception:
+        return True
 
 
 class EpochSampler:

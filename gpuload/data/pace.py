@@ -2,73 +2,71 @@
 
 from __future__ import annotations
 
-import copy
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from gpuload import io
-from gpuload.adapters.recipes import item_as_before, run_as_before
+import numpy as np
+
+from gpuload import adapters, io
+from gpuload.adapters.origins import Unclear
 from gpuload.adapters.source import Source
 from gpuload.cache.fingerprint import texts_in
 from gpuload.core.memory import ram
 from gpuload.data.dataset import CacheDataset
-from gpuload.data.preview import generators_seeded
+from gpuload.data.trials import weighted_share
 from gpuload.engine.head import bytes_in
 
 # Workers overlap with the training step, and steps in the loop do not. So these must be far quicker to be no loss.
-IN_THE_LOOP = 4
-_ROUNDS = 2
+_IN_THE_LOOP = 4
+_SAMPLES_SIZED = 8
 
 
-def uncached_share(dataset: CacheDataset) -> float:
-    """A guess, from the first sample's files, at how much of the dataset will be built again in every epoch."""
-    if dataset.cache_dir is not None or not len(dataset):
+class KeepWorkers(Unclear):
+    def __init__(self, reason: str, fallbacks: list[str]) -> None:
+        super().__init__(reason)
+        self.fallbacks = fallbacks
+
+
+def _uncached_share(dataset: CacheDataset) -> float:
+    """A guess, from a few samples' files, at how much of the dataset will be built again in every epoch."""
+    if dataset.cache_dir is not None:
         return 0
-    options, item, (total, free) = dataset.cache.options, dataset.cache.data[0], ram()
-    size = bytes_in(item) + sum(map(io.decoded_size_hint, texts_in(item)))
+    options, (total, free) = dataset.cache.options, ram()
+    items = [dataset.cache.data[index] for index in np.linspace(0, len(dataset) - 1, _SAMPLES_SIZED, dtype=int)]
+    size = sum(bytes_in(item) + sum(map(io.decoded_size_hint, texts_in(item))) for item in items) // len(items)
     room = free // 2 if options.host is None else options.host.of(total)
     if options.vram is not None:  # a share of a device that is not chosen yet counts for nothing
         room += options.vram.of(0)
     return 1 - min(dataset.cache_num, room // max(size, 1)) / len(dataset)
 
 
-def workers_are_faster(
-    source: Source, workers: int, weight: Callable[[Any], float], collate: Callable[[Any], Any] | None
-) -> bool:
-    """Times the original's steps on one sample. `weight` is how much a step's time would count against gpuload."""
-    is_cached = source.folder is not None or all(source.kept or [False])
-    stored = source.recipes[None][: source.trusted] if is_cached else ()
-    seconds: dict[str, float] = {}
+def require_gain(source: Source, dataset: CacheDataset, workers: int, collate: Callable[[Any], Any] | None) -> None:
+    """`dataset` was made from `source`, and `collate` is one of the user's own. Raises KeepWorkers."""
+    if not len(dataset):
+        return
+    split = dataset.cache.split
+    in_head, in_tail = ([step for _, step, _ in steps if step.fallback] for steps in (split.head, split.tail))
+    uncached = _uncached_share(dataset) if in_head else 0
+    repeated = in_head * (uncached > 0) + in_tail
+    if not (repeated or collate):
+        return
+    fallbacks = [f"{step.name}: {step.fallback}" for _, step, _ in split.steps if step.fallback]
+    if len(repeated) == len(split.steps) and (uncached == 1 or not in_head) and repeated and not source.filled:
+        raise KeepWorkers(f"all of its steps run in Python, from {repeated[0].name} on{_fix(repeated[0])}", fallbacks)
 
-    def count(started: float, factor: float) -> None:
-        took = time.perf_counter() - started
-        seconds["theirs"] += took
-        seconds["ours"] += took * factor
+    def weight(step: Any) -> float:
+        """Those of the head run one at a time too, but ahead of the loop, and only for what is not cached."""
+        in_loop, ahead = (
+            adapters.holds_any([getattr(s, "function", s) for s in steps], step) for steps in (in_tail, in_head)
+        )
+        return _IN_THE_LOOP if in_loop or step is collate else uncached * ahead
 
-    def timed(step: Any, value: Any) -> Any:
-        twin, started = _copy_of(step), time.perf_counter()
-        value = run_as_before(twin, value)
-        if not any(step is other for other in stored):
-            count(started, weight(step))
-        return value
-
-    shares = []
-    with generators_seeded(0), suppress(Exception):  # a fault is for the loop to report, with the sample's name
-        for _ in range(_ROUNDS):
-            seconds.update(theirs=1e-9, ours=0)
-            item = item_as_before(source, 0, timed)
-            if collate is not None:
-                started = time.perf_counter()
-                collate([item])
-                count(started, IN_THE_LOOP)
-            shares.append(seconds["ours"] / seconds["theirs"])
-    return workers * min(shares, default=0) > 1
+    if workers and workers * weighted_share(source, weight, collate) > 1:
+        names = ", ".join(dict.fromkeys([step.name for step in repeated] + ["collate_fn"] * (collate is not None)))
+        raise KeepWorkers(f"its workers run {names} faster{_fix(repeated[0]) if repeated else ''}", fallbacks)
 
 
-def _copy_of(step: Any) -> Any:
-    """So that timing it does not advance its generator."""
-    with suppress(Exception):  # it may hold a lock or a file
-        return copy.deepcopy(step)
-    return step
+def _fix(step: Any) -> str:
+    if step.is_cacheable or not adapters.may_be_deterministic(step):
+        return ""
+    return f". If {step.name} always gives the same result, wrap it in gpuload.deterministic"

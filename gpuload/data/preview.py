@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import random
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +17,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.text import printable
 from gpuload.data.collate import list_data_collate
 from gpuload.data.dataset import Dataset
+from gpuload.data.seeding import generators_seeded as generators_seeded
 from gpuload.engine.control import Cache
 from gpuload.engine.options import Options
 from gpuload.io.survey import LABEL_KEYS
@@ -52,22 +52,6 @@ def preview_samples(
     with generators_seeded(seed):
         batches = (list_data_collate([twin[sample]]) for sample in cycle(order))
         return draw_batches(batches, path, count, channel, cache.split.label_keys, per_batch=1)
-
-
-@contextmanager
-def generators_seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators, which the user's own steps draw from, and puts them back afterwards."""
-    states = random.getstate(), np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    try:
-        with torch.random.fork_rng(gpus):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 def _uncached_twin(cache: Cache) -> Dataset:

@@ -24,14 +24,14 @@ from gpuload.data.cached_items import CachedItemsRoute, Items, require_repeatabl
 from gpuload.data.collate import list_data_collate
 from gpuload.data.concat import ConcatRoute, collate_tagged, part_of
 from gpuload.data.dataset import CacheDataset, Dataset, Folder
-from gpuload.data.order import below_subsets
-from gpuload.data.pace import IN_THE_LOOP, uncached_share, workers_are_faster
+from gpuload.data.order import below_subsets, gives_lists
+from gpuload.data.pace import KeepWorkers, require_gain
 from gpuload.data.persistent import LMDBDataset, PersistentDataset
 from gpuload.data.prefetch import PrefetchRoute, variant_of
 from gpuload.data.route import KernelRoute, Route, Threads
+from gpuload.data.trials import require_flat_crops
 from gpuload.engine.delivery import Delivery, Metadata
 from gpuload.engine.options import Options
-from gpuload.plan import Split
 from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.steps import Placed
 from gpuload.primitives.tags import moved
@@ -40,6 +40,8 @@ from gpuload.transforms.compose import Callables, Compose
 
 log = logging.getLogger("gpuload")
 Collate = Callable[[Any], Any]
+
+_LISTS = "its sampler may give lists of indices, and batch_size is None. Pass such a sampler as batch_sampler"
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,10 @@ class Request:
     threads: Threads
     workers: int
     is_steered: bool = True
+    sampler: Any = None
 
-
-class KeepWorkers(Unclear):
-    def __init__(self, reason: str, fallbacks: list[str]) -> None:
-        super().__init__(reason)
-        self.fallbacks = fallbacks
+    def reads_lists(self) -> bool:
+        return not self.is_batched and gives_lists(self.sampler, self.dataset)
 
 
 @cache
@@ -145,6 +145,7 @@ def route_for(request: Request) -> tuple[Route, list[Source]]:
 def _direct(request: Request) -> KernelRoute:
     misplaced = request.wishes.given("vram_budget host_budget cache_dir device cache transform")
     require(not misplaced, f"a gpuload dataset has a cache and a recipe of its own. Give it {', '.join(misplaced)}")
+    require(not request.reads_lists(), f"this loader cannot read a gpuload dataset, because {_LISTS}")
     metadata = _metadata(request.wishes.meta, below_subsets(request.dataset).cache.split.steps, False)
     return KernelRoute(request.dataset, _delivery(request, metadata, True, is_foreign=False), request.threads)
 
@@ -172,21 +173,26 @@ def _in_parts(request: Request, whole: ConcatDataset[Any]) -> tuple[Route, list[
 
 def _translated(request: Request, source: Source) -> KernelRoute:
     wishes = request.wishes
-    held = [item for item in source.filled or () if item is not None]
+    if request.reads_lists():
+        raise KeepWorkers(_LISTS, [])
     # Entries on disk are known by their source files, so they have to be made from those.
-    from_cache = bool(held) and len(held) == len(source.data) and wishes.cache_dir is None
-    recipe = adapted(source, wishes.transform, from_cache, seeds_own_steps=request.workers > 0)
-    on_gpu: list[bool] = []
-    map_tensors(held[:1], lambda tensor: on_gpu.append(tensor.is_cuda))
-    dataset = _dataset(source, recipe, dataclasses.replace(wishes, vram_budget=0) if any(on_gpu) else wishes)
+    start = source.from_its_cache() if wishes.cache_dir is None else source
+    require_flat_crops(start)
+    recipe = adapted(start, wishes.transform, seeds_own_steps=request.workers > 0)
+    held = next((item for item in source.filled or () if item is not None), None)
+    tensors: list[torch.Tensor] = []
+    map_tensors(held, tensors.append)
+    is_in_vram = any(tensor.is_cuda for tensor in tensors)
+    dataset = _dataset(source, recipe, dataclasses.replace(wishes, vram_budget=0) if is_in_vram else wishes)
     split = dataset.cache.split
-    _require_gain(request, source, split, uncached_share(dataset))
-    if held:
+    if not wishes.cache:
+        collate = request.collate_fn if _is_your_own(request.collate_fn) and request.is_batched else None
+        require_gain(start, dataset, request.workers, collate)
+    if held is not None:
+        remark = " That cache is in VRAM, so gpuload keeps its copy in host memory, which is slower."
         _tell_once(
             "gpuload: MONAI has filled a cache of its own first. To skip that wait and its memory, build the dataset "
-            "with cache_rate=0 and give wrap a vram_budget."
-            + " That cache is in VRAM, so gpuload keeps its copy in host memory, which is slower."
-            * any(on_gpu)
+            f"with cache_rate=0 and give wrap a vram_budget.{remark if is_in_vram else ''}"
         )
     if split.tail and (first := split.tail[0].step).fallback and adapters.may_be_deterministic(first):
         log.warning(
@@ -209,39 +215,13 @@ def _dataset(source: Source, recipe: Adapted, wishes: Wishes) -> CacheDataset:
     return dataset
 
 
-def _require_gain(request: Request, source: Source, split: Split, uncached: float) -> None:
-    in_head, in_tail = ([step for _, step, _ in steps if step.fallback] for steps in (split.head, split.tail))
-    repeated = in_head * (uncached > 0) + in_tail
-    collate = request.collate_fn if _is_your_own(request.collate_fn) and request.is_batched else None
-    if request.wishes.cache or not len(source.data) or not (repeated or collate):
-        return
-    fallbacks = [f"{step.name}: {step.fallback}" for _, step, _ in split.steps if step.fallback]
-    if len(repeated) == len(split.steps) and (uncached == 1 or not in_head) and repeated and not source.filled:
-        raise KeepWorkers(f"all of its steps run in Python, from {repeated[0].name} on{_fix(repeated[0])}", fallbacks)
-
-    def weight(step: Any) -> float:
-        """Those of the head run one at a time too, but ahead of the loop, and only for what is not cached."""
-        in_loop, ahead = (
-            adapters.holds_any([getattr(s, "function", s) for s in steps], step) for steps in (in_tail, in_head)
-        )
-        return IN_THE_LOOP if in_loop else uncached * ahead
-
-    if request.workers and workers_are_faster(source, request.workers, weight, collate):
-        names = ", ".join(dict.fromkeys([step.name for step in repeated] + ["collate_fn"] * (collate is not None)))
-        raise KeepWorkers(f"its workers run {names} faster{_fix(repeated[0]) if repeated else ''}", fallbacks)
-
-
-def _fix(step: Any) -> str:
-    advice = f". If {step.name} always gives the same result, wrap it in gpuload.deterministic"
-    return advice * (not step.is_cacheable and adapters.may_be_deterministic(step))
-
-
 def _cached_items(request: Request) -> Route:
     dataset, wishes = request.dataset, request.wishes
     is_indexed = request.is_steered and not isinstance(dataset, IterableDataset)
     require(is_indexed, "cache=True needs a map-style dataset in a loader that iterates as torch's does")
     require(wishes.cache_dir is None, "cache_dir needs a dataset whose files gpuload can see, to notice their changes")
-    require_repeatable(dataset, may_draw=adapters.holds_random_steps(below_subsets(dataset)))
+    require(not request.reads_lists(), f"cache=True does not fit this loader, because {_LISTS}")
+    require_repeatable(dataset)
     first = dataset[0] if len(dataset) else None
     ours = CacheDataset(
         Items(request.torch_loader()),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -37,3 +38,19 @@ def set_determinism(
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = flags
     if use_deterministic_algorithms is not None:
         torch.use_deterministic_algorithms(use_deterministic_algorithms)
+
+
+@contextmanager
+def generators_seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators, which the user's own steps draw from, and puts them back afterwards."""
+    states = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(gpus):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from gpuload.adapters.source import Source
 from gpuload.backend import DeviceLike, get_device
 from gpuload.data.dataset import CacheDataset
 from gpuload.data.loader import DataLoader
-from gpuload.data.preview import generators_seeded
+from gpuload.data.seeding import generators_seeded
 from gpuload.primitives.items import Key, unpacked
 from gpuload.transforms.arguments import require, whole_numbers
 
@@ -93,11 +93,20 @@ def verify(loader: Any, samples: int = 3, *, device: DeviceLike = None) -> Verif
     )
 
 
+def _one_by_one(steps: Sequence[Any]) -> list[Any]:
+    """Opens each Compose that holds a random step, so that its other steps are compared."""
+    found = []
+    for step in steps:
+        inner = adapters.steps_inside(step) if adapters.holds_random_steps(step) else None
+        found += [step] if inner is None else _one_by_one(inner)
+    return found
+
+
 def _without_random_steps(source: Source) -> tuple[Source, list[str]]:
-    steps = [step for recipe in source.recipes.values() for step in recipe]
-    names = list(dict.fromkeys(type(step).__name__ for step in steps if adapters.holds_random_steps(step)))
-    recipes = {key: [s for s in recipe if not adapters.holds_random_steps(s)] for key, recipe in source.recipes.items()}
-    return replace(source, recipes=dict(recipes)), names
+    opened = {key: _one_by_one(recipe) for key, recipe in source.recipes.items()}
+    names = (type(step).__name__ for steps in opened.values() for step in steps if adapters.holds_random_steps(step))
+    recipes = {key: [s for s in steps if not adapters.holds_random_steps(s)] for key, steps in opened.items()}
+    return replace(source, recipes=dict(recipes)), list(dict.fromkeys(names))
 
 
 def _ours(source: Source, device: DeviceLike) -> CacheDataset:

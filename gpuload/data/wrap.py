@@ -136,7 +136,8 @@ class _Wrapped(DataLoader):
     def _request(self) -> Request:
         # A ThreadDataLoader works beside the loop even with no workers.
         workers = max(self.num_workers, int(adapters.is_plain_thread_loader(self.original)))
-        return dataclasses.replace(super()._request(), workers=workers, is_steered=self._is_steered)
+        request = super()._request()
+        return dataclasses.replace(request, workers=workers, is_steered=self._is_steered, sampler=self.sampler)
 
     def _start(self) -> Route:
         if self._may_lack_shard:

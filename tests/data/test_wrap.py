@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import time
 
 import monai.data as D
 import monai.transforms as M
@@ -13,7 +12,7 @@ from monai.apps import DecathlonDataset, MedNISTDataset
 from torch.utils import data as torch_data
 
 import gpuload
-from gpuload.data import routing
+from gpuload.data import routing, trials
 from tests.support import assert_identical, numpy, save_nifti, volume, write_scans
 from tests.wrapping import BOTH, assert_alike, form_of, head, ids_of
 
@@ -108,6 +107,60 @@ def test_samplers_are_followed(files):
     assert [batch["id"].tolist() for batch in by_batch] == [[3], [0, 2]]
     weighted = torch_data.WeightedRandomSampler([0, 1, 0, 1, 0], 20)
     assert set(ids_of(gpuload.wrap(D.DataLoader(dataset, sampler=weighted)))) == {1, 3}
+
+
+class Pairs(torch_data.Sampler):
+    """Moves on with each pass."""
+
+    def __init__(self):
+        self.starts = [0, 1, 2]
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield [self.starts.pop(0), 4]
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [lambda: torch_data.BatchSampler(range(5), 2, False), lambda: [[3], [0, 2]], Pairs, lambda: (p for p in [[1, 2]])],
+    ids=["torch's", "a list", "with state", "a generator"],
+)
+def test_a_sampler_of_lists_without_a_batch_size(files, sampler):
+    ours, theirs = (D.DataLoader(D.Dataset(files, fixed()), batch_size=None, sampler=sampler()) for _ in range(2))
+    assert_alike(list(on_cpu(ours)), list(theirs))
+
+
+def test_a_sampler_of_lists_is_refused_where_it_cannot_be_followed(files):
+    for dataset, options in ((D.Dataset(files, fixed()), {"cache": True}), (gpuload.Dataset(files), {})):
+        with pytest.raises(ValueError, match="batch_sampler"):
+            gpuload.wrap(D.DataLoader(dataset, batch_size=None, sampler=[[0, 1]]), **options)
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, fixed()), batch_size=None, sampler=[1, 0])))
+
+
+def two_views(data):
+    return [data, data]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [M.RandSpatialCropSamplesd(BOTH, 8, 2), M.RandSpatialCropSamplesd(BOTH, 4, 3)],
+        [M.Compose([M.RandSpatialCropSamplesd(BOTH, 8, 2), M.RandSpatialCropSamplesd(BOTH, 4, 3)])],
+        [M.RandSpatialCropSamplesd(BOTH, 8, 3), two_views],
+        [two_views, M.RandSpatialCropSamplesd(BOTH, 8, 3)],
+    ],
+    ids=["in a row", "nested", "your own last", "your own first"],
+)
+def test_crops_of_crops_are_batched_as_before(files, steps):
+    loader = D.DataLoader(D.Dataset(files[:2], M.Compose([*head(), *steps])), batch_size=2)
+    assert form_of(list(on_cpu(loader))) == form_of(list(loader))
+
+
+def test_a_choice_between_crops_is_translated(files):
+    choice = M.OneOf([M.RandSpatialCropSamplesd(BOTH, 8, 2) for _ in range(2)])
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, M.Compose([*head(), choice, lambda data: data])))))
 
 
 def test_a_distributed_sampler_is_followed_through_its_own_set_epoch(files):
@@ -266,12 +319,26 @@ def test_dicom_is_what_monais_reader_gives(shared):
     assert_alike(list(on_cpu(loader)), list(loader))
 
 
+SPENT = [0.0]
+
+
+def spend(seconds):
+    SPENT[0] += seconds
+    return SPENT[0]
+
+
+@pytest.fixture
+def own_clock(monkeypatch):
+    """A step takes a millisecond and what it spends, whatever the machine's load."""
+    monkeypatch.setattr(trials, "perf_counter", lambda: spend(1e-3))
+
+
 def slow(data):
-    time.sleep(0.1)
+    spend(0.1)
     return data
 
 
-def test_workers_are_kept_for_slow_steps_in_python(files, caplog):
+def test_workers_are_kept_for_slow_steps_in_python(files, own_clock, caplog):
     loader = D.DataLoader(D.Dataset(files, M.Compose([*fixed().transforms, slow])), num_workers=2)
     wrapped = on_cpu(loader)
     assert "in 2 workers" in str(wrapped.plan)
@@ -281,7 +348,43 @@ def test_workers_are_kept_for_slow_steps_in_python(files, caplog):
     assert is_translated(gpuload.wrap(loader, cache=True))
 
 
-def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files):
+@pytest.mark.parametrize(("slow_for", "keeps"), [(range(1, 5), True), ([0], False)])
+def test_more_than_the_first_sample_is_timed(files, own_clock, slow_for, keeps):
+    def uneven(data):
+        spend(0.003 * (data["id"] in slow_for))
+        return data
+
+    recipe = M.Compose([*head(), *[M.Identityd("image")] * 12, uneven])
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
+
+
+@pytest.mark.parametrize(("prob", "keeps"), [(1e-3, True), (1e-6, False)])
+def test_a_rare_slow_step_counts_by_its_probability(files, own_clock, prob, keeps):
+    def take_long(image):
+        spend(100)
+        return image
+
+    rare = M.RandLambdad("image", take_long, prob=prob)
+    recipe = M.Compose([*head(), *[M.Identityd("image")] * 10, rare]).set_random_state(0)
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
+    assert rare.prob == prob
+
+
+def test_trials_leave_a_filled_cache_alone(files):
+    def vandal(data):
+        data["image"] += 1
+        data["image"].meta["spoilt"] = True
+        data["image"].applied_operations.clear()
+        return data
+
+    dataset = D.CacheDataset(files, M.Compose([*head(), vandal, M.RandSpatialCropSamplesd(BOTH, 4, 2)]), progress=False)
+    held = dataset._cache[0]["image"]
+    before = held.clone()
+    gpuload.wrap(D.DataLoader(dataset, num_workers=2))
+    assert torch.equal(held, before) and held.applied_operations and "spoilt" not in held.meta
+
+
+def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files, own_clock):
     recipe = M.Compose([*head(), gpuload.deterministic(slow)])
     loader = D.DataLoader(D.Dataset(files, recipe), num_workers=2)
     assert is_translated(gpuload.wrap(loader, host_budget="1GB"))
@@ -432,3 +535,28 @@ def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
     loader.dataset.data[0]["image"] = files[3]["image"]
     loader.dataset.data[0]["label"] = files[3]["label"]
     assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize("held", [dict, list])
+def test_labels_in_a_dict_or_in_rows_that_change_in_place_are_followed(files, held):
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = {0: [files[0]["image"], 7]} if held is dict else [[files[0]["image"], 7]]
+            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True)])
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.transforms(self.rows[index][0]), self.rows[index][1]
+
+    wrapped = gpuload.wrap(D.DataLoader(Labelled()))
+    assert is_translated(wrapped)
+    for label in (7, 8):
+        wrapped.dataset.rows[0][1] = label
+        assert [int(labels) for _, labels in wrapped] == [label]
+
+
+def test_verify_looks_into_a_nested_recipe(files):
+    found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([augmented()]))), samples=1)
+    assert (found.left_out, list(found.differences)) == (["RandCropByPosNegLabeld"], list(BOTH))

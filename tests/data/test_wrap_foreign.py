@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import random
+import types
 from typing import ClassVar
 
 import monai.data as D
@@ -11,14 +12,15 @@ import monai.transforms as M
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import gpuload
 from gpuload import transforms as T
 from gpuload.backend import get_device
+from gpuload.data import cached_items
 from gpuload.data.prefetch import can_pin
 from tests.support import assert_identical, save_nifti, volume
-from tests.wrapping import assert_alike, form_of
+from tests.wrapping import assert_alike, form_of, ids_of
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +151,47 @@ class HiddenGenerator(Labelled):
 
     def __getitem__(self, i):
         return self.transforms(self.files[i]), self.draw()
+
+
+NUMPYS, PYTHONS, TORCHS = np.random.default_rng(0), random.Random(0), torch.Generator()
+SETTINGS = types.ModuleType("settings")
+SETTINGS.noise = {"labels": types.SimpleNamespace(generator=np.random.RandomState(0))}
+
+
+def closure(generator):
+    return lambda i: generator.random()
+
+
+RARE_DRAWS = {
+    "numpy": lambda i: NUMPYS.random(),
+    "python": lambda i: PYTHONS.random(),
+    "torch": lambda i: torch.rand((), generator=TORCHS),
+    "another module": lambda i: SETTINGS.noise["labels"].generator.rand(),
+    "closure": closure(np.random.default_rng(0)),
+    "default": lambda i, draw=NUMPYS.random: draw(),
+    "one item": lambda i: NUMPYS.random() if i == 2 else 1,
+    "fresh numpy": lambda i: np.random.default_rng().random(),
+    "fresh python": lambda i: random.Random().random(),
+    "system": lambda i: random.SystemRandom().random(),
+}
+
+
+def relabelled_by(draw):
+    class Relabelled(Labelled):
+        def __getitem__(self, i):
+            return self.transforms(self.files[i]), 0 if draw(i) < 1e-12 else self.labels[i]
+
+    return Relabelled
+
+
+@pytest.mark.parametrize("kind", RARE_DRAWS)
+def test_a_rare_draw_from_any_generator_is_not_frozen(paths, kind):
+    assert is_prefetched(gpuload.wrap(DataLoader(relabelled_by(RARE_DRAWS[kind])(paths, steps()))))
+
+
+@pytest.mark.parametrize("draw", [lambda i: np.random.default_rng(i).random(), lambda i: NUMPYS is not None])
+def test_a_generator_that_is_seeded_by_the_index_or_is_not_used_is_no_obstacle(paths, draw):
+    assert not is_prefetched(gpuload.wrap(DataLoader(relabelled_by(draw)(paths, steps()))))
 
 
 MEMORISED = {}
@@ -337,3 +380,30 @@ def test_caching_never_freezes_an_augmentation(paths):
     rare = M.Compose([M.LoadImage(ensure_channel_first=True), M.RandFlip(0.1)]).set_random_state(0)
     with pytest.raises(ValueError, match="freeze"):
         gpuload.wrap(DataLoader(Doubled(paths, rare)), cache=True)
+
+
+@pytest.mark.parametrize("held", [lambda dataset: dataset, lambda dataset: dataset + dataset])
+def test_a_slow_dataset_that_draws_is_read_for_longer_before_it_is_cached(monkeypatch, held):
+    monkeypatch.setattr(cached_items, "_SECONDS", 0)
+    generator = np.random.default_rng(1)  # its first draw below 0.02 is its 62nd
+
+    class Rare(Numbers):
+        def __getitem__(self, index):
+            return torch.ones(1, 2, 2) * (generator.random() < 0.02)
+
+    with pytest.raises(ValueError, match="freeze"):
+        gpuload.wrap(DataLoader(held(Rare())), cache=True)
+
+
+@pytest.mark.parametrize("held", [lambda smart: smart, lambda smart: Subset(smart, [1, 0]), D.Dataset])
+def test_a_smart_cache_keeps_moving_through_its_list(held):
+    smart = D.SmartCacheDataset([{"id": i} for i in range(6)], None, 1.0, 2, progress=False, shuffle=False)
+    loader = DataLoader(held(smart))
+    with pytest.raises(ValueError, match="SmartCacheDataset"):
+        gpuload.wrap(loader, cache=True)
+    wrapped, seen = gpuload.wrap(loader), []
+    for _ in range(3):
+        seen += ids_of(wrapped)
+        smart.update_cache()
+    smart.shutdown()
+    assert sorted(seen) == list(range(6))
