@@ -59,8 +59,10 @@ seen["exact"] = ids(exact)
 seen["draws"] = [batch["image"].affine.flatten().tolist() for batch in gpuload.wrap(D.DataLoader(dataset()), seed=0)]
 seen["foreign"] = ids(gpuload.DataLoader([{"id": index} for index in range(7)], shard=True))
 
+split_twice = gpuload.wrap(D.DataLoader(dataset(files[rank:6:2])), shard=True)
+dist.barrier()  # a rank waits only so long for the other's list
 try:
-    ids(gpuload.wrap(D.DataLoader(dataset(files[rank:6:2])), shard=True))
+    ids(split_twice)
 except ValueError as error:
     seen["split twice"] = str(error)
 

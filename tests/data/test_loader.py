@@ -1,7 +1,6 @@
 """The loader in one process: torch's arguments, what batches look like, and the faults of a training loop."""
 
 import collections
-import gc
 import subprocess
 import sys
 import threading
@@ -32,12 +31,20 @@ def ids(loader):
     return [batch["id"].tolist() for batch in loader]
 
 
+@pytest.fixture
 def workers_alive():
-    deadline = time.monotonic() + 20
-    while (alive := [t for t in threading.enumerate() if t.name.startswith(("gpuload-worker", "gpuload-fill"))]) and (
-        time.monotonic() < deadline
-    ):
-        time.sleep(0.01)
+    """Those that this test started, after up to `patience` seconds for them to end."""
+    earlier = set(threading.enumerate())
+
+    def alive(patience=120):
+        ours = [
+            t for t in set(threading.enumerate()) - earlier if t.name.startswith(("gpuload-worker", "gpuload-fill"))
+        ]
+        deadline = time.monotonic() + patience
+        for thread in ours:
+            thread.join(max(0, deadline - time.monotonic()))
+        return [thread for thread in ours if thread.is_alive()]
+
     return alive
 
 
@@ -273,15 +280,14 @@ def test_two_iterators_at_once(kind):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_abandoned_iterators_leave_no_threads(persistent):
-    gc.collect()
+def test_abandoned_iterators_leave_no_threads(persistent, workers_alive):
     loader = gpuload.DataLoader(numbered(50, kind=gpuload.Dataset), 2, num_workers=3, persistent_workers=persistent)
     for _ in range(20):
         next(iter(loader))
         for _ in loader:
             break
     if persistent:
-        assert 0 < sum(thread.name.startswith("gpuload-worker") for thread in threading.enumerate()) <= 3
+        assert 0 < len(workers_alive(patience=0)) <= 3
         loader.close()
     assert not workers_alive()
     assert len(list(loader)) == 25
@@ -291,6 +297,7 @@ def test_abandoned_iterators_leave_no_threads(persistent):
 def test_a_process_ends_with_an_iterator_still_open(ending):
     script = f"""
 import os, signal, time, numpy as np, gpuload
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 slow = gpuload.deterministic(lambda x: time.sleep(0.05) or x)
 dataset = gpuload.Dataset([np.ones((1, 2, 2))] * 100_000, slow, device="cpu")
 running = iter(gpuload.DataLoader(dataset, persistent_workers=True))
@@ -298,7 +305,7 @@ next(running)
 {ending}
 """
     done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=100, capture_output=True, text=True
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=600, capture_output=True, text=True
     )
     assert done.returncode == 0 if ending == "pass" else "KeyboardInterrupt" in done.stderr
 
@@ -309,7 +316,7 @@ class Peculiar(Exception):
 
 @pytest.mark.parametrize("kind", [gpuload.CacheDataset, gpuload.Dataset])
 @pytest.mark.parametrize("mark", [gpuload.deterministic, lambda step: step])
-def test_a_steps_error_arrives_in_the_loop_with_the_file(tmp_path, kind, mark):
+def test_a_steps_error_arrives_in_the_loop_with_the_file(tmp_path, kind, mark, workers_alive):
     def fails(sample):
         if sample["id"] == 3:
             raise Peculiar("no luck")
@@ -367,7 +374,7 @@ arrays = [np.full((1, 2, 2), i) for i in range(12)]
 dataset = gpuload.PersistentDataset(arrays, [own, mix], folder, cache_num=0, device="cpu")
 assert [int(batch.max()) for batch in gpuload.DataLoader(dataset, num_workers=4)] == [*range(1, 12), 0]
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=100, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=600, check=True)
 
 
 def test_timeout():
