@@ -26,7 +26,10 @@ def validation_loader(count=5):
 
 
 def network():
-    return torch.nn.Conv3d(1, 1, 1)
+    layer = torch.nn.Conv3d(1, 1, 1)
+    for parameter in layer.parameters():  # a few steps would not undo an unlucky start
+        torch.nn.init.zeros_(parameter)
+    return layer
 
 
 loss = torch.nn.functional.binary_cross_entropy_with_logits
