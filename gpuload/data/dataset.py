@@ -31,8 +31,9 @@ from gpuload.engine.tail import Tail
 from gpuload.plan import Split
 from gpuload.plan.report import Plan
 from gpuload.transforms.arguments import is_number, option, require, whole_numbers
-from gpuload.transforms.base import Transform, torch_seed
+from gpuload.transforms.base import Transform
 from gpuload.transforms.compose import Callables, Compose
+from gpuload.transforms.direct import torch_seed
 
 OnError = Literal["raise", "skip"]
 Folder = str | os.PathLike[str]

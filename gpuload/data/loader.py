@@ -18,14 +18,15 @@ from gpuload.core.sizes import Budget, Size
 from gpuload.data.collate import list_data_collate
 from gpuload.data.dataset import Dataset, Folder
 from gpuload.data.order import EpochSampler, Order, below_subsets
-from gpuload.data.preview import draw_batches, generators_seeded
+from gpuload.data.preview import draw_batches
 from gpuload.data.route import Route, Threads
 from gpuload.data.routing import Request, Wishes, route_for
+from gpuload.data.seeding import generators_seeded
 from gpuload.data.sharding import SameListCheck, Shard
 from gpuload.engine.delivery import Metadata
 from gpuload.transforms.arguments import is_number, require, whole_numbers
-from gpuload.transforms.base import torch_seed
 from gpuload.transforms.compose import Callables
+from gpuload.transforms.direct import torch_seed
 
 
 class DataLoader:
@@ -117,7 +118,7 @@ class DataLoader:
     def _request(self) -> Request:
         threads = Threads(self.num_workers, self.prefetch_factor or 2, self.timeout or None, self.persistent_workers)
         given = self._collate_fn, self._is_batched, self.pin_memory, threads, self.num_workers
-        return Request(self.dataset, self.wishes, self._torch_loader, *given)
+        return Request(self.dataset, self.wishes, self._torch_loader, *given, sampler=self.sampler)
 
     def _routed(self) -> tuple[Route, Watch | None]:
         route, sources = route_for(self._request())

@@ -17,7 +17,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.text import printable
 from gpuload.data.collate import list_data_collate
 from gpuload.data.dataset import Dataset
-from gpuload.data.seeding import generators_seeded as generators_seeded
+from gpuload.data.seeding import generators_seeded
 from gpuload.engine.control import Cache
 from gpuload.engine.options import Options
 from gpuload.io.survey import LABEL_KEYS

@@ -14,7 +14,8 @@ from gpuload.backend import Device
 from gpuload.primitives.collate import batch_form, collate, collate_values, map_tensors, unequal_shapes
 from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, packed, unpacked
-from gpuload.primitives.output import Output, Tensors, Written
+from gpuload.primitives.output import Output, Written
+from gpuload.primitives.program import Tensors
 from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import moved, tag, tagged
 from gpuload.primitives.volume import Setting

@@ -15,8 +15,8 @@ from gpuload.engine.schedule import Span
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Key, Known, Sample, unpacked
-from gpuload.primitives.output import Output, Tensors, samples_of
-from gpuload.primitives.program import NeedsReadBack, Program
+from gpuload.primitives.output import Output, samples_of
+from gpuload.primitives.program import NeedsReadBack, Program, Tensors
 from gpuload.primitives.reduce import sound
 from gpuload.primitives.steps import Placed, Step, grouped, lower, lower_in_groups, run_samples, trace_samples
 from gpuload.primitives.structs import Array

@@ -71,8 +71,7 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     before, extent = volume.on_all_axes(before, 0), volume.on_all_axes(size, 1)
     shift = View(-before)
     moved = volume.moved(extent, shift.as_affine)
-    # Skipped only where each launch is compiled for its own samples; a planned block keeps one kernel for all draws.
-    if scope.program.immediate and (moved.extent == volume.extent).all():
+    if scope.is_bespoke and (moved.extent == volume.extent).all():
         return moved.changed()
     box = {"before": i32(before if scope.mask is None else before * scope.mask), "size": i32(volume.extent)}
     if (padding := PADDINGS[mode]) is not None:

@@ -85,6 +85,10 @@ class History(ABC):
     @abstractmethod
     def records(self, row: int) -> tuple[Record, ...]: ...
 
+    def moves(self, row: int) -> tuple[History, list[tuple[Moved, int]]]:
+        """Where the row began in this trace, and each move since, with the row's number at the time."""
+        return self, []
+
 
 @dataclass
 class Start(History):
@@ -114,6 +118,9 @@ class Taken(History):
     def records(self, row: int) -> tuple[Record, ...]:
         return self.previous.records(self.rows[row])
 
+    def moves(self, row: int) -> tuple[History, list[tuple[Moved, int]]]:
+        return self.previous.moves(self.rows[row])
+
 
 @dataclass
 class Moved(History):
@@ -128,7 +135,7 @@ class Moved(History):
     details: Mapping[str, Any]
 
     @cached_property
-    def _maps(self) -> Array:
+    def maps(self) -> Array:
         ndim, rows = self.before.shape
         maps = np.tile(IDENTITY, (rows, 1, 1))
         if self.voxel_map is not None:
@@ -139,13 +146,19 @@ class Moved(History):
         return maps
 
     def _affines(self) -> Array:
-        return self.previous.affines if self.voxel_map is None else np.asarray(self.previous.affines @ self._maps)
+        return self.previous.affines if self.voxel_map is None else np.asarray(self.previous.affines @ self.maps)
 
     def origin(self, row: int) -> Meta:
         return self.previous.origin(row)
 
+    def moves(self, row: int) -> tuple[History, list[tuple[Moved, int]]]:
+        start, moves = self.previous.moves(row)
+        return start, [*moves, (self, row)]
+
     def records(self, row: int) -> tuple[Record, ...]:
-        earlier = self.previous.records(row)
+        return self.after_records(self.previous.records(row), row)
+
+    def after_records(self, earlier: tuple[Record, ...], row: int) -> tuple[Record, ...]:
         details = {
             name: value[..., row % value.shape[-1]].tolist() if isinstance(value, np.ndarray) else value
             for name, value in self.details.items()
@@ -154,6 +167,28 @@ class Moved(History):
         applied = self.applied is None or bool(self.applied[row])
         if earlier and earlier[-1].position == self.position:  # a step made of several primitives
             *rest, first = earlier
-            merged = first.voxel_map @ self._maps[row], first.details | details
+            merged = first.voxel_map @ self.maps[row], first.details | details
             return (*rest, Record(self.position, first.applied or applied, first.input_shape, after, *merged))
-        return (*earlier, Record(self.position, applied, before, after, self._maps[row], details))
+        return (*earlier, Record(self.position, applied, before, after, self.maps[row], details))
+
+
+class Repeated(History):
+    """One row, which made from `start` the moves that another trace worked out."""
+
+    def __init__(self, start: Meta | Provenance, moves: list[tuple[Moved, int]]) -> None:
+        self._start, self._moves = start, moves
+
+    def _affines(self) -> Array:
+        affines = self._start.affine[None]
+        for move, row in self._moves:
+            affines = affines if move.voxel_map is None else affines @ move.maps[row]
+        return affines
+
+    def origin(self, row: int) -> Meta:
+        return self._start.origin
+
+    def records(self, row: int) -> tuple[Record, ...]:
+        records = as_meta(self._start).records
+        for move, its_row in self._moves:
+            records = move.after_records(records, its_row)
+        return records

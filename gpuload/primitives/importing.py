@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,33 @@ from gpuload.core.errors import DataError
 from gpuload.core.image import Image, StoredImage
 from gpuload.primitives import pointwise
 from gpuload.primitives.channels import Diverges, fastest_axis
-from gpuload.primitives.history import IDENTITY, Meta, Provenance, Start
+from gpuload.primitives.history import IDENTITY, Meta, Start
 from gpuload.primitives.items import Key, Known, is_image
 from gpuload.primitives.reduce import audit
 from gpuload.primitives.source import Source
-from gpuload.primitives.structs import Array, Pointer, Struct, f64, i32, i64
+from gpuload.primitives.structs import Array, Buffer, Pointer, Struct, f64, i32, i64
 from gpuload.primitives.volume import Scope, Traits, Volume
 
 Voxels = Array | torch.Tensor
 
 _SMALL = 1 << 18  # bytes; arrays below it travel together
 _LONGEST_AXIS = 1 << 24  # beyond it, float32 cannot count voxels
+
+
+@dataclass(frozen=True)
+class Awaited(Image):
+    """An image whose voxels are given as `buffer` when the program runs. `array` has their layout, and no values."""
+
+    key: Key
+    buffer: Buffer
+    start: Start
+    is_numpy: bool
+
+    @classmethod
+    def like(cls, key: Key, value: Voxels, place: torch.device, start: Start) -> Awaited:
+        tensor = as_tensor(value, place)
+        layout: Any = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return cls(layout, IDENTITY, key, Buffer([], tensor.dtype), start, isinstance(value, np.ndarray))
 
 
 def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[Any, ...]]:
@@ -44,8 +61,8 @@ def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[An
             layout = known.traits.layout
         elif known.traits.layout == "none" and voxels.ndim < known.traits.ndim:  # a slice has no channel axis either
             layout = "none"
-    if isinstance(value, np.ndarray):  # it stays one until a step changes it
-        deliver = "numpy"
+    if isinstance(value, np.ndarray) or (isinstance(value, Awaited) and value.is_numpy):
+        deliver = "numpy"  # until a step changes it
     if layout == "none" or voxels.ndim == 1:
         voxels, layout = voxels[None], "none"
     elif layout == "last":
@@ -53,20 +70,18 @@ def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[An
     return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, layout, deliver, tracked, loaded_as, False)
 
 
-def _meta(value: Any, voxels: Voxels, known: Known | None, name: str) -> Meta | Provenance:
-    if known is not None:
-        return known.meta
+def meta_of(value: Any, shape: Sequence[int], name: str) -> Meta:
     affine = getattr(value, "affine", None)
     if affine is None:
-        return Meta(name, tuple(voxels.shape[1:]), None, IDENTITY)
+        return Meta(name, tuple(shape), None, IDENTITY)
     given = np.asarray(affine.cpu() if isinstance(affine, torch.Tensor) else affine, np.float64)
     if given.shape != (4, 4):
         affine, given = given, np.eye(4)
         given[: len(affine) - 1, [*range(len(affine) - 1), 3]] = affine[:-1]
-    return Meta(name, tuple(voxels.shape[1:]), given, given)
+    return Meta(name, tuple(shape), given, given)
 
 
-def _tensor(voxels: Voxels, place: torch.device) -> torch.Tensor:
+def as_tensor(voxels: Voxels, place: torch.device) -> torch.Tensor:
     if isinstance(voxels, np.ndarray):
         if min(voxels.strides) < 0 or not (voxels.flags.aligned and voxels.dtype.isnative):
             voxels = np.array(voxels, voxels.dtype.newbyteorder("="), order="C")
@@ -77,17 +92,21 @@ def _tensor(voxels: Voxels, place: torch.device) -> torch.Tensor:
 def _source(arrays: Sequence[Voxels], dtype: torch.dtype, place: torch.device) -> Source:
     first, rows = arrays[0], len(arrays)
     if rows > 1 and first.nbytes < _SMALL and all(type(a) is np.ndarray and a.shape == first.shape for a in arrays):
-        owners = [_tensor(np.stack(arrays), place)]
+        owners = [as_tensor(np.stack(arrays), place)]
         addresses = owners[0].data_ptr() + np.arange(rows) * owners[0].stride(0) * dtype.itemsize
         shapes, strides = np.array([first.shape] * rows).T, np.array([owners[0].stride()[1:]]).T
     else:
-        owners = [_tensor(array, place) for array in arrays]
+        owners = [as_tensor(array, place) for array in arrays]
         addresses = np.array([tensor.data_ptr() for tensor in owners])
         shapes, strides = np.array([t.shape for t in owners]).T, np.array([t.stride() for t in owners]).T
-    missing = [1] * (4 - len(shapes))
-    extent, strides = np.insert(shapes, missing, 1, axis=0)[1:], np.insert(strides, missing, 0, axis=0)
-    data = Pointer(None, i64(addresses), i64(0))
-    return Source(data, strides, i64(DTYPES.index(dtype)), len(first), extent, owners=tuple(owners))
+    return _source_at(Pointer(None, i64(addresses), i64(0)), shapes, strides, dtype, tuple(owners))
+
+
+def _source_at(data: Pointer, shapes: Array, strides: Array, dtype: torch.dtype, owners: Any = ()) -> Source:
+    """`shapes` and `strides` are (axes, rows), channel first."""
+    extent, all_strides = np.ones((3, shapes.shape[1]), np.int64), np.zeros((4, strides.shape[1]), np.int64)
+    extent[4 - len(shapes) :], all_strides[0], all_strides[5 - len(shapes) :] = shapes[1:], strides[0], strides[1:]
+    return Source(data, all_strides, i64(DTYPES.index(dtype)), int(shapes[0, 0]), extent, owners=owners)
 
 
 def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None], names: Sequence[str]) -> Volume:
@@ -100,8 +119,15 @@ def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None
     stored_as, channels, ndim, layout, deliver, tracked, loaded_as, scaled = signatures[0]
     dtype = voxel_dtype(stored_as)
     assert dtype is not None
-    source = _source(arrays, dtype, scope.setting.device.place)
-    history = Start(list(map(_meta, values, arrays, known, names)))
+    if isinstance(awaited := values[0], Awaited):
+        shapes, strides = np.array([arrays[0].shape, arrays[0].stride()])[..., None]
+        source, history = _source_at(Pointer(awaited.buffer, i64(0), i64(1)), shapes, strides, dtype), awaited.start
+    else:
+        source, rows = (
+            _source(arrays, dtype, scope.setting.device.place),
+            zip(values, arrays, known, names, strict=True),
+        )
+        history = Start([k.meta if k else meta_of(value, voxels.shape[1:], name) for value, voxels, k, name in rows])
     suspect = any(k and k.traits.suspect for k in known)
     traits = Traits(dtype, channels, ndim, layout, deliver, tracked, suspect, loaded_as)
     volume = Volume(scope, source, traits, source.extent, history, key, fastest_axis(source.extent, source.strides[1:]))

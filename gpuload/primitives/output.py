@@ -11,12 +11,11 @@ import torch
 from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, detached, packed
+from gpuload.primitives.program import Tensors
 from gpuload.primitives.source import row_major
-from gpuload.primitives.structs import Array, Buffer, Pointer, Struct
+from gpuload.primitives.structs import Array, Pointer, Struct
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Scope, Traits, Volume
-
-Tensors = dict[Buffer, torch.Tensor]
 
 
 def launch_together(scope: Scope, writes: Sequence[tuple[Struct, Array]], voxels: Array) -> None:

@@ -14,6 +14,7 @@ from gpuload.primitives.source import Source
 from gpuload.primitives.structs import Array, Buffer, Flattened, Mask, Pointer, Struct, i64
 
 Position = tuple[int, ...]
+Tensors = dict[Buffer, torch.Tensor]
 
 
 class NeedsReadBack(Exception):
@@ -51,7 +52,7 @@ class Program:
         self._kept: list[Buffer] = []
         self._bound: tuple[Any, list[tuple[_Pass, Kernel, int]], list[torch.Tensor]] | None = None
         self._staging: Program | None = None
-        self._ahead: dict[int, tuple[dict[Buffer, torch.Tensor], Any]] = {}
+        self._ahead: dict[int, tuple[Tensors, Any]] = {}
 
     @property
     def staging(self) -> Program:
@@ -147,6 +148,9 @@ class Program:
             return np.zeros((count, len(positions)), dtype)
         return memory.take(positions, mode="clip").view(dtype).T  # rows that a mask left out have no memory
 
+    def reads(self, buffer: Buffer) -> bool:
+        return any(buffer in step.buffers for step in self._passes)
+
     def _bind(self, stream: Any) -> list[tuple[_Pass, Kernel, int]]:
         """Uploads the tables on `stream`, and works out when each buffer is needed."""
         if self._bound is None:
@@ -154,7 +158,7 @@ class Program:
             first = {buffer: step for step in reversed(self._passes) for buffer in step.buffers}
             last = {buffer: step for step in self._passes for buffer in step.buffers}
             for step in self._passes:
-                step.fresh = [b for b in step.buffers if first[b] is step and b not in staged]
+                step.fresh = [b for b in step.buffers if first[b] is step and b.shapes and b not in staged]
                 step.spent = [b for b in step.buffers if last[b] is step and b not in self._kept]
         tables = [self.device.upload_table(step.table) for step in self._passes]
         self.device.use(self._owners.values())
@@ -162,16 +166,16 @@ class Program:
         self._bound = stream, [(p, self.device.kernel(p.variant), table.data_ptr()) for p, table in passes], tables
         return self._bound[1]
 
-    def _stage(self, staging: Program, batch: int) -> tuple[dict[Buffer, torch.Tensor], Any]:
+    def _stage(self, staging: Program, batch: int) -> tuple[Tensors, Any]:
         with self.device.aside("stage"):
             return staging.run(batch), self.device.mark()
 
-    def run(self, batch: int) -> dict[Buffer, torch.Tensor]:
-        """Launches one batch on the caller's stream and returns its results."""
+    def run(self, batch: int, given: Tensors | None = None) -> Tensors:
+        """Launches one batch on the caller's stream and returns its results. `given` has the buffers with no shapes."""
         device, bound, staging = self.device, self._bound, self._staging
         stream = device.stream()
         passes = bound[1] if bound is not None and bound[0] is stream else self._bind(stream)
-        tensors: dict[Buffer, torch.Tensor] = {}
+        tensors = dict(given or ())
         if staging is not None:
             tensors, ready = ahead if (ahead := self._ahead.pop(batch, None)) else self._stage(staging, batch)
             device.use(tensors.values(), after=ready)

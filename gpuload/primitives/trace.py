@@ -11,8 +11,8 @@ import numpy as np
 from gpuload.core.draws import Draws, derive
 from gpuload.core.errors import DataError
 from gpuload.primitives.channels import channel_first
-from gpuload.primitives.importing import imported
-from gpuload.primitives.items import Form, Key, Sample, column, is_image, unpacked
+from gpuload.primitives.importing import Awaited, imported
+from gpuload.primitives.items import Form, Key, Known, Sample, column, is_image, unpacked
 from gpuload.primitives.program import Program
 from gpuload.primitives.structs import Array
 from gpuload.primitives.volume import Rows, Scope, Setting, Volume
@@ -82,9 +82,13 @@ class Trace:
         if isinstance(value, Volume):
             return value
         scope = self.scope
-        names = names or [scope.setting.describe(sample) for sample in scope.rows.sample.tolist()]
         known = self.known.pop(key, [None] * scope.count)
-        self.values[key] = volume = imported(scope, key, value, list(known), names)
+        if isinstance(value[0], Awaited):
+            volume = self._in_every_row(key, value[0], known[0])
+        else:
+            names = names or [scope.setting.describe(sample) for sample in scope.rows.sample.tolist()]
+            volume = imported(scope, key, value, list(known), names)
+        self.values[key] = volume
         return volume
 
     def __getitem__(self, key: Key) -> Volume:
@@ -92,15 +96,18 @@ class Trace:
         self.values[key] = volume = channel_first(self.raw(key))
         return volume
 
+    def _in_every_row(self, key: Key, array: Any, known: Known | None) -> Volume:
+        scope = first = self.scope
+        if scope.count > 1 or scope.setting.guards_values:
+            unguarded = replace(scope.setting, guards_values=False)
+            first = replace(scope, rows=scope.rows.take(np.zeros(1, int)), setting=unguarded)
+        volume = imported(first, key, column([array]), [known], ["an argument"])
+        return volume if first is scope else volume.take(np.zeros(scope.count, int), scope)
+
     def constant(self, array: Any) -> Volume:
         """An array from a step's arguments, in every row."""
-        scope = self.scope
-        first = replace(
-            scope, rows=scope.rows.take(np.zeros(1, int)), setting=replace(scope.setting, guards_values=False)
-        )
-        volume = imported(first, None, column([array]), [None], ["an argument"])
-        with scope.everywhere():
-            return channel_first(volume.take(np.zeros(scope.count, int), scope))
+        with self.scope.everywhere():
+            return channel_first(self._in_every_row(None, array, None))
 
     def repeat(self, times: int) -> Array:
         """Makes `times` rows of each, which draw on their own from here on. Returns the old row of each."""

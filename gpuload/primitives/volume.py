@@ -40,6 +40,7 @@ class Setting:
     strict_grids: bool = True  # if they differ, an error and not a warning
     keeps_geometry: bool = True  # read back what affines need
     keeps_details: bool = False  # read back the statistics for records
+    is_direct: bool = False  # a transform was called on its own
     rehearsal: bool = False  # only shapes matter; nothing is launched
     warned: set[Hashable] = field(default_factory=set)
 
@@ -98,6 +99,11 @@ class Scope:
     @property
     def count(self) -> int:
         return len(self.rows.batch)
+
+    @property
+    def is_bespoke(self) -> bool:
+        """Whether the kernels may be cut to these very rows. A loader's plan keeps one for all samples and draws."""
+        return self.program.immediate or self.setting.is_direct
 
     @property
     def draws(self) -> Draws:

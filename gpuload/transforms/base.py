@@ -10,22 +10,17 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import numpy as np
 import torch
 
-from gpuload.backend import get_device
 from gpuload.core.dtypes import as_dtype
-from gpuload.primitives.items import Key, Sample, unpacked
-from gpuload.primitives.steps import Placed, Step, borrowed, run_samples
-from gpuload.primitives.tags import tagged, tags_in
+from gpuload.primitives.items import Key, unpacked
+from gpuload.primitives.steps import Placed, Step
+from gpuload.primitives.tags import tagged
 from gpuload.primitives.trace import Trace
-from gpuload.primitives.volume import Setting, Volume
+from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, require
+from gpuload.transforms.direct import call, torch_seed
 
 Keys = Sequence[Key] | Key
 DType = Any  # torch's or NumPy's, or a name
-
-
-def torch_seed(generator: torch.Generator | None = None) -> int:
-    place = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=place).random_(generator=generator))
 
 
 def _shown(value: Any) -> str:
@@ -53,9 +48,13 @@ class Transform(Step):
         shown = (f"{k}={text}" for k, text in given.items() if k not in defaults or text != _shown(defaults[k].default))
         return f"{self.name}({', '.join(shown)})"
 
+    @property
+    def is_lazy(self) -> bool:
+        return bool(self.arguments.get("lazy"))
+
     def placed(self, position: tuple[int, ...] = (0,), lazy: bool | None = None) -> list[Placed]:
         """The steps that it stands for. With `lazy` None, each follows its own argument."""
-        return [Placed(position, self, bool(self.arguments.get("lazy")) if lazy is None else lazy)]
+        return [Placed(position, self, self.is_lazy if lazy is None else lazy)]
 
     def steps_for(self, items: Sequence[Any]) -> list[Placed]:
         """Those that a direct call runs."""
@@ -75,15 +74,7 @@ class Transform(Step):
 
     def __call__(self, data: Any, /) -> Any:
         items = data if isinstance(data, list) else [data]
-        steps = self.steps_for(items)
-        tensors = (v for item in items for v in unpacked(item)[1].values() if isinstance(v, torch.Tensor) and v.ndim)
-        device = get_device(next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu"))
-        labels = frozenset[Key]().union(*(placed.step.label_keys() for placed in steps))
-        setting = Setting(device, lambda _: "the input", labels, guards_values=False, keeps_details=True)
-        is_random = not all(placed.step.is_cacheable for placed in steps)
-        seeds = [self.next_seed() if is_random else 0 for _ in items]
-        samples = [Sample(item, i, i, seeds[i], seeds[i], tags_in(item)) for i, item in enumerate(items)]
-        results = run_samples(borrowed(samples, steps), steps, setting, torch.get_num_threads())
+        results = call(self.steps_for(items), items, self._generator)
         if isinstance(data, list) or any(sample.is_crop for sample in results):
             return [tagged(sample) for sample in results]
         return tagged(results[0])
@@ -115,7 +106,13 @@ class ArrayTransform(Transform):
     def arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
 
+    @property
+    def is_lazy(self) -> bool:
+        return bool(getattr(self, "lazy", False))
+
     def __call__(self, img: Any, /, *arguments: Any, **overrides: Any) -> Any:
+        if not arguments and not overrides:
+            return Transform.__call__(self, img)
         require(len(arguments) <= len(self.call_order), f"pass the further arguments of {self.name} by name")
         given = dict(zip(self.call_order, arguments, strict=False)) | overrides
         changes = {name: value for name, value in given.items() if value is not None}

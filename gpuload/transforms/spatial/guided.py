@@ -132,15 +132,16 @@ class GuidedCrop(RandomTransform):
         return np.clip(centre[3 - grid.ndim :] - size // 2, 0, grid.shape[:, parents] - size)
 
     def _draw_on_device(self, trace: Trace, grid: Volume, size: Array) -> Any:
+        setting = trace.scope.setting
         trace[_WEIGHTS] = weights = self.weights(trace, grid)
         ratios, (planes, lines) = self.class_ratios(grid, weights.channels), centres.sum_weights(weights)
-        if trace.scope.program.immediate and trace.scope.setting.keeps_details:  # it waits for the device anyway
+        if trace.scope.is_bespoke and (setting.keeps_details or setting.is_direct):  # it waits for the device anyway
             self.review(grid, centres.total_weights(weights, planes))
         parents = trace.repeat(self.arguments["num_samples"])
         weights = trace[_WEIGHTS]
         del trace.values[_WEIGHTS]
         start = centres.draw_on_device(weights, (planes.take(parents), lines.take(parents)), ratios, self.reach(size))
-        if not trace.scope.setting.keeps_geometry:
+        if not setting.keeps_geometry:
             return start
         trace.scope.program.note("read the centres back", frozenset({trace.scope.position}))
         return trace.scope.program.read(start, np.int32, 3)[3 - grid.ndim :].astype(np.int64)

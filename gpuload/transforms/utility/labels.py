@@ -187,7 +187,7 @@ class AsDiscreted(DictForm, form=AsDiscrete, per_key="argmax to_onehot threshold
 def _one_hot(label: Volume, classes: int, known_classes: int | None) -> Volume:
     label.require(label.channels == 1, lambda _: f"to_onehot needs one channel, and it has {label.channels}")
     label = label.cheap()
-    if label.scope.program.immediate and (known_classes is None or known_classes > classes):
+    if label.scope.is_bespoke and (known_classes is None or known_classes > classes):
         _, _, low, high = audit(label)
         label.require(
             (low > -1) & (high < classes),
