@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from gpuload.core import figures
+from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
 from gpuload.core.text import printable
 from gpuload.data.collate import list_data_collate
@@ -20,7 +21,6 @@ from gpuload.data.dataset import Dataset
 from gpuload.data.seeding import generators_seeded
 from gpuload.engine.control import Cache
 from gpuload.engine.options import Options
-from gpuload.io.survey import LABEL_KEYS
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.structs import Array
 from gpuload.transforms.arguments import whole_numbers
@@ -111,7 +111,7 @@ def patches_of(batch: Any, label_keys: Collection[Hashable] = ()) -> Iterator[Pa
             yield from patches_of(inner, label_keys)
         return
     arrays = {key: value for key, value in values.items() if isinstance(value, torch.Tensor | np.ndarray)}
-    labels = [key for key in arrays if key in label_keys or str(key).lower() in LABEL_KEYS]
+    labels = [key for key in arrays if key in label_keys or is_label_name(key)]
     images = [key for key, value in arrays.items() if 3 <= value.ndim <= 5]
     if not images:
         raise DataError(f"a batch holds no 2D or 3D image to draw. Its keys are {list(values)}")

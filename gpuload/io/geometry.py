@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpuload.core.conventions import SAME_GRID
 from gpuload.core.errors import DataError
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-# Grids closer than this many voxels are one grid.
-_SAME_GRID = 0.01
 
 
 def checked_affine(matrix: ArrayLike, spatial_shape: Sequence[int]) -> NDArray[np.float64]:
@@ -34,7 +33,7 @@ def grid_mismatch(
     affine: NDArray[np.float64], other: NDArray[np.float64], spatial_shape: Sequence[int], other_name: str
 ) -> str | None:
     """Words for how far an image lies off another of its shape; None if they share a grid."""
-    if (distance := _grid_distance(other, affine, spatial_shape)) < _SAME_GRID:
+    if (distance := _grid_distance(other, affine, spatial_shape)) < SAME_GRID:
         return None
     return (
         f"it lies up to {distance:.3g} voxels off the grid of {other_name}. Its affine is "

@@ -10,15 +10,16 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
 from gpuload.io.formats import is_image_path
 from gpuload.io.geometry import grid_mismatch
 from gpuload.io.paths import Sample
 from gpuload.io.reading import read
 
-LABEL_KEYS = ("label", "seg", "mask")
 _CHUNK = 1 << 20
 _MOST_CLASSES = 1000
+is_label_key = is_label_name
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,6 @@ class SampleSurvey:
     warnings: list[DataError] = field(default_factory=list)
 
 
-def is_label_key(key: str) -> bool:
-    return key.lower() in LABEL_KEYS
-
-
 def image_keys(sample: Sample) -> list[str]:
     return [key for key, value in sample.items() if key == "image" or _names_images(key, value)]
 
@@ -68,15 +65,15 @@ def survey_sample(sample: Sample, series: str | None = None) -> SampleSurvey:
         except DataError as error:
             survey.faults.append(DataError(error.cause, error.source or file, key))
             continue
-        survey.images[key] = measured = _measure(image.array, image.affine, file, is_label_key(key))
+        survey.images[key] = measured = _measure(image.array, image.affine, file, is_label_name(key))
         if broken := image.array.size - measured.finite_voxels:
             cause = f"{broken:,} voxels are NaN or infinite. Replace them with SignalFillEmptyd"
             survey.faults.append(DataError(cause, file, key))
-        if doubt := _doubt(measured, is_label_key(key)):
+        if doubt := _doubt(measured, is_label_name(key)):
             survey.warnings.append(DataError(doubt, file, key))
-    if reference := next((measured for key, measured in survey.images.items() if not is_label_key(key)), None):
+    if reference := next((measured for key, measured in survey.images.items() if not is_label_name(key)), None):
         for key, label in survey.images.items():
-            if is_label_key(key) and (mismatch := _misfit(reference, label)):
+            if is_label_name(key) and (mismatch := _misfit(reference, label)):
                 survey.faults.append(DataError(mismatch, label.file, key))
     return survey
 
@@ -89,7 +86,7 @@ def _names_images(key: str, value: Any) -> bool:
     first = _first(value)
     if not (isinstance(first, str) and os.path.isabs(first)):  # `datalist` has made every path absolute
         return False
-    return is_label_key(key) or is_image_path(first) or os.path.isdir(first)
+    return is_label_name(key) or is_image_path(first) or os.path.isdir(first)
 
 
 def _measure(array: NDArray[Any], affine: NDArray[np.float64], file: str, is_label: bool) -> Measured:

@@ -8,6 +8,7 @@ from itertools import product as corners_of
 import numpy as np
 import torch
 
+from gpuload.core.conventions import SAME_GRID
 from gpuload.primitives.history import IDENTITY, Meta
 from gpuload.primitives.resample import once_if_alike
 from gpuload.primitives.source import EYE, View, viewed
@@ -23,8 +24,6 @@ PADDINGS = {
     "wrap": "Wrap",
     "circular": "Wrap",
 }
-
-_SAME_GRID = 0.01  # of a voxel
 
 
 def _view(volume: Volume, view: View, extent: Array) -> Volume:
@@ -120,7 +119,7 @@ def _aligned(first: Volume, other: Volume) -> Mask:
     corners = last * np.array(list(corners_of((0, 1), repeat=3))).T
     apart = other.history.affines - first.history.affines
     voxels = np.linalg.pinv(first.history.affines[:, :3, :3]) @ (apart[:, :3, :3] @ corners + apart[:, :3, 3:])
-    aligned: Mask = np.abs(voxels).max(axis=(1, 2)) < _SAME_GRID
+    aligned: Mask = np.abs(voxels).max(axis=(1, 2)) < SAME_GRID
     for row in np.flatnonzero(~aligned).tolist():
         aligned[row] = _cannot_be_compared(first.history.origin(row), other.history.origin(row))
     return aligned

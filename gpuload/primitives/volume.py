@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gpuload.backend import Device
+from gpuload.core.conventions import is_label_name as is_label_name
 from gpuload.core.draws import Draws, Keys
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.errors import DataError
@@ -22,10 +23,6 @@ from gpuload.primitives.staging import staged
 from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take
 
 Layout = Literal["first", "last", "none"]
-
-
-def is_label_name(key: Hashable) -> bool:
-    return isinstance(key, str) and key.lower() in ("label", "seg", "mask")
 
 
 @dataclass(frozen=True)
