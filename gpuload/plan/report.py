@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from gpuload.plan.split import Split
@@ -93,7 +94,9 @@ class Plan:
         launches = "" if self.launches is None else f", {self.launches} launch{'es' * (self.launches != 1)}"
 
         def table(lines: list[tuple[str, str, str]]) -> list[str]:
-            return [f"  {where}  {action:{width}}  {names}".rstrip() for where, action, names in lines]
+            texts = (f"  {where}  {action:{width}}  {names}".rstrip() for where, action, names in lines)
+            runs = ((text, len(list(same))) for text, same in groupby(texts))
+            return [text if count == 1 else f"{text}  x{count}" for text, count in runs]
 
         return "\n".join(
             [

@@ -94,6 +94,13 @@ def test_the_printed_plan_shows_stages_fusion_and_the_cache(files, device):
     assert loader.cache.stats().decoded == 0
 
 
+def test_a_pass_that_repeats_is_printed_once(files):
+    recipe = T.Compose([T.LoadImaged(BOTH, ensure_channel_first=True), T.SpatialPadd(BOTH, 32)])
+    lines = str(gpuload.CacheDataset(files, recipe, progress=False, device="cpu").plan).splitlines()
+    stores = [" ".join(line.split()) for line in lines if "store" in line]
+    assert stores == ["cpu store (fused) LoadImaged + SpatialPadd x2"]
+
+
 def test_the_plan_points_out_read_backs_own_steps_and_blended_labels(files):
     def mine(sample):
         return sample
