@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +53,13 @@ class DataLoader:
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        *,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: torch.Generator | None = None,
+        *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         seed: int | None = None,
         shard: Shard = False,
         meta: bool | Metadata | None = None,
@@ -71,6 +76,7 @@ class DataLoader:
         whole_numbers("prefetch_factor", prefetch_factor, least=1, optional=True)
         whole_numbers("seed", seed, optional=True)
         require(is_number(timeout) and timeout >= 0, f"timeout must be seconds from 0 up, got {timeout!r}")
+        _check_torch_options(multiprocessing_context, pin_memory_device, in_order)
         require(shard in (False, True, "exact"), f"shard must be False, True or 'exact', got {shard!r}")
         require(seed is None or generator is None, "give a seed or a generator, not both")
         require(sampler is None or not shuffle, "a sampler decides the order, so it does not go with shuffle")
@@ -88,6 +94,8 @@ class DataLoader:
         self.num_workers, self.pin_memory, self.drop_last, self.timeout = num_workers, pin_memory, drop_last, timeout
         self.worker_init_fn, self.generator = worker_init_fn, generator
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
+        self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
+        self.pin_memory_device = pin_memory_device
         self._collate_fn, self._is_batched = collate_fn, batch_size is not None
         self.collate_fn = collate_fn or list_data_collate
 
@@ -110,7 +118,9 @@ class DataLoader:
         names = ["num_workers", "drop_last", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers"]
         options: dict[str, Any] = {name: getattr(self, name) for name in names} | {"collate_fn": self._collate_fn}
         options["batch_size"] = self._order.batch_size if self._is_batched else None
-        if not self.num_workers:
+        if self.num_workers:
+            options |= {"multiprocessing_context": self.multiprocessing_context, "in_order": self.in_order}
+        else:
             options |= {"timeout": 0, "prefetch_factor": None, "persistent_workers": False}
         usual = adapters.loader_defaults(below_subsets(self.dataset), self._is_batched)
         return torch.utils.data.DataLoader(self.dataset, **options | {k: options[k] or v for k, v in usual.items()})
@@ -194,6 +204,16 @@ class DataLoader:
         route = self._current_route()
         route.prepare(self._order)
         return route
+
+
+def _check_torch_options(context: Any, pinned_for: Any, in_order: Any) -> None:
+    """Where no process starts, the first has nothing to decide. Batches in order suit either value of the last."""
+    methods = multiprocessing.get_all_start_methods()
+    is_known = context is None or isinstance(context, BaseContext) or context in methods
+    require(is_known, f"multiprocessing_context must be a context or one of {methods}, got {context!r}")
+    is_cuda = not pinned_for or str(pinned_for).partition(":")[0] == "cuda"
+    require(is_cuda, f"gpuload pins memory for CUDA only, so pin_memory_device cannot be {pinned_for!r}")
+    require(in_order in (True, False), f"in_order must be True or False, got {in_order!r}")
 
 
 def _check_dataset(dataset: Any, is_ordered: bool) -> None:

@@ -32,6 +32,8 @@ _CARRIED_OVER = [
     "worker_init_fn",
     "prefetch_factor",
     "persistent_workers",
+    "multiprocessing_context",
+    "in_order",
 ]
 _TRAINERS_THAT_SHARD = ("accelerate", "lightning", "pytorch_lightning")
 

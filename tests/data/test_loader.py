@@ -458,6 +458,9 @@ def test_the_progress_bar(capsys):
         {"batch_size": 2, "batch_sampler": [[0]]},
         {"num_workers": -1},
         {"timeout": -1},
+        {"multiprocessing_context": "threads"},
+        {"pin_memory_device": "xpu"},
+        {"in_order": "no"},
         {"prefetch_factor": 0},
     ],
 )
