@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuload.adapters import has_monai
 from gpuload.adapters.origins import Unclear
+from gpuload.adapters.readings import Reading, spell_out
 from gpuload.adapters.source import Source
 from gpuload.adapters.stand_in import observed
 
@@ -65,11 +67,15 @@ def _of_monai(dataset: Any) -> Source | None:
     return next((read(dataset) for kind, read in readers.items() if reads_items_as(dataset, kind)), None)
 
 
+def _is_list(data: Any) -> bool:
+    return isinstance(data, list | tuple | range | np.ndarray | torch.Tensor)
+
+
 def _listed(data: Any) -> list[Any]:
     if type(data) is Subset:
         whole = _listed(data.dataset)
         return [whole[index] for index in data.indices]
-    if not (isinstance(data, list | tuple | range | np.ndarray) or hasattr(data, "is_cuda")):
+    if not _is_list(data):
         raise Unclear(f"its data is a {type(data).__name__} and not a list, so an item may differ from read to read")
     items = list(data)
     if any(isinstance(item, list | tuple) for item in items):
@@ -116,6 +122,18 @@ def _of_parts(parts: list[tuple[Any, tuple[Any, ...]]], owners: list[Any]) -> So
     return Source(items, {index: steps for index, (_, steps) in enumerate(parts)}, owners, as_tuple=True)
 
 
+def _labels(dataset: Any) -> list[Any]:
+    """By index, as the dataset takes them: a dict or a pandas Series iterates differently."""
+    try:
+        return [dataset.labels[index] for index in range(len(dataset))]
+    except LookupError:
+        raise Unclear("it lacks a label for some of its images") from None
+
+
+def _read_labels(dataset: Any) -> Reading:
+    return spell_out(_labels(dataset), [])
+
+
 def _of_images(dataset: Any) -> Source:
     from gpuload.adapters.translate import entries_of
 
@@ -125,10 +143,12 @@ def _of_images(dataset: Any) -> Source:
     parts = [(_listed(paths), (dataset.loader, *entries_of(steps))) for paths, steps in files if paths is not None]
     if dataset.labels is not None:
         steps = entries_of(dataset.label_transform)
-        if len(dataset.labels) < len(dataset) or any(hasattr(step, "set_random_state") for step in steps):
-            raise Unclear("its labels are too few, or have a random transform")
-        parts.append((list(dataset.labels), steps))
-    return _of_parts(parts, [dataset, dataset.transform, dataset.seg_transform, dataset.label_transform])
+        if any(hasattr(step, "set_random_state") for step in steps):
+            raise Unclear("its labels have a random transform")
+        parts.append((_labels(dataset), steps))
+    source = _of_parts(parts, [dataset, dataset.transform, dataset.seg_transform, dataset.label_transform])
+    is_watched = dataset.labels is None or _is_list(dataset.labels)
+    return source if is_watched else replace(source, readers=[functools.partial(_read_labels, dataset)])
 
 
 def _of_arrays(dataset: Any) -> Source:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpuload.adapters.readings import Reading
 from gpuload.primitives.items import Key
 
 
@@ -16,7 +17,8 @@ class Source:
     """`recipes` has the user's steps: for the whole sample under the key None, or else for each value of a dict.
 
     The first `trusted` steps are those that the dataset's class caches. `kept` says which samples it keeps in memory,
-    and `filled` has what it already holds of each. Changes to `owners` make the description stale.
+    and `filled` has what it already holds of each. The description may be stale once `owners` have changed, or
+    one of the `readers` gives something else.
     """
 
     data: Sequence[Any]
@@ -29,6 +31,7 @@ class Source:
     folder: Path | None = None
     is_lmdb: bool = False
     progress: bool = True
+    readers: list[Callable[[], Reading]] = field(default_factory=list)
 
     def take(self, indices: Sequence[int], owner: Any) -> Source:
         def chosen(values: Any) -> Any:
@@ -56,4 +59,4 @@ class Source:
             mine, theirs = getattr(self, name), getattr(other, name)
             return None if mine is None or theirs is None else [*mine, *theirs]
 
-        return replace(self, **{name: both(name) for name in ("data", "kept", "filled", "owners")})
+        return replace(self, **{name: both(name) for name in ("data", "kept", "filled", "owners", "readers")})

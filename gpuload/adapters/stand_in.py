@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 from gpuload.adapters import has_monai
 from gpuload.adapters.generators import draws, global_states, on_each_call
 from gpuload.adapters.origins import Unclear
+from gpuload.adapters.readings import Reading, spell_out
 from gpuload.adapters.source import Source
 from gpuload.primitives.items import Key, unpacked
 from gpuload.transforms.compose import Compose
@@ -133,14 +135,30 @@ def alike(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
+def _twin(dataset: Any, name: str) -> tuple[Any, _StandIn]:
+    twin, stand_in = object.__new__(type(dataset)), _StandIn()
+    vars(twin).update(vars(dataset) | {name: stand_in})
+    return twin, stand_in
+
+
+def _read_again(dataset: Any, name: str) -> Reading:
+    """Items may come from a table, a global or a file, so only reading them shows for sure that they are the same."""
+    (twin, stand_in), reading = _twin(dataset, name), Reading()
+    with _containers_put_back(dataset):
+        _read(twin, stand_in, 0)  # the one that is guarded against saving
+        for index in range(len(dataset)):
+            stand_in.calls.clear()
+            spell_out((twin[index], *stand_in.calls), reading, stand_in.result)
+    return reading + stand_in.touches
+
+
 def observed(dataset: Any) -> Source:
     kinds = (Compose, sys.modules["monai"].transforms.Compose) if has_monai() else (Compose,)
     held = getattr(dataset, "__dict__", {})
     names = [name for name, value in held.items() if isinstance(value, kinds)]
     if len(names) != 1 or not hasattr(dataset, "__len__") or hasattr(dataset, "__getitems__") or not len(dataset):
         raise Unclear(f"gpuload cannot see what {type(dataset).__name__} does to get an item")
-    recipe, stand_in, twin = held[names[0]], _StandIn(), object.__new__(type(dataset))
-    vars(twin).update(held | {names[0]: stand_in})
+    recipe, (twin, stand_in) = held[names[0]], _twin(dataset, names[0])
     before, generators, indices = dict(vars(twin)), global_states(), range(len(dataset))
     with _containers_put_back(dataset):
         first, second = ([_read(twin, stand_in, index) for index in indices] for _ in range(2))
@@ -159,4 +177,5 @@ def observed(dataset: Any) -> Source:
         from gpuload.adapters.translate import entries_of
 
         steps = entries_of(recipe)
-    return Source([item for *_, item in first], {key: steps}, [dataset, recipe], as_tuple=form is tuple)
+    items, reader = [item for *_, item in first], partial(_read_again, dataset, names[0])
+    return Source(items, {key: steps}, [dataset, recipe], as_tuple=form is tuple, readers=[reader])

@@ -12,6 +12,7 @@ import torch
 
 from gpuload.adapters import has_monai, source_of
 from gpuload.adapters.origins import Unclear
+from gpuload.adapters.readings import Reading
 from gpuload.adapters.source import Source
 from gpuload.adapters.stand_in import alike
 from gpuload.primitives.items import detached, is_image, packed, unpacked
@@ -69,11 +70,11 @@ class _Attributes:
 
 
 class Watch:
-    """Cheap enough to ask before every epoch. It sees attributes that were set, or changed in place."""
+    """Cheap enough to ask before every epoch. It sees attributes that were set or changed in place, and other items."""
 
     def __init__(self, dataset: Any, sources: Sequence[Source]) -> None:
         self._dataset, self._sources, self._length = dataset, sources, len(dataset)
-        self._owners = self._of_owners()
+        self._owners, self._readings = self._of_owners(), self._read()
         self._data = [_snapshot(item) for item in sources[0].data]
         places = []
         if has_monai():
@@ -87,12 +88,19 @@ class Watch:
         owners = (owner for source in self._sources for owner in source.owners)
         return _Attributes([(o, name) for o in owners for name in getattr(o, "__dict__", ()) if name not in _SCRATCH])
 
+    def _read(self) -> list[Reading] | None:
+        try:
+            return [read() for source in self._sources for read in source.readers]
+        except Exception:  # the dataset's own read will raise it, if it is more than the stand-in's doing
+            return None
+
     def has_changed(self) -> bool:
         if len(self._dataset) != self._length or not self._arguments.are_unchanged():
             return True
-        if self._owners.are_unchanged():
+        readings = self._read()
+        if readings is not None and readings == self._readings and self._owners.are_unchanged():
             return False
-        self._owners = self._of_owners()
+        self._owners, self._readings = self._of_owners(), readings
         try:  # an attribute such as the epoch may have no bearing on the items
             old, new = self._sources[0], source_of(self._dataset)
         except Unclear:

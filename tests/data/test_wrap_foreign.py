@@ -1,6 +1,7 @@
 """Datasets of arrays, the user's own, and any other."""
 
 import copy
+import multiprocessing
 import os
 import pickle
 import random
@@ -252,6 +253,79 @@ def test_looking_into_a_dataset_leaves_no_file_behind(paths, tmp_path, save):
     assert not list(tmp_path.iterdir())
 
 
+class Table:
+    """Like a pandas Series, it is indexed by name and iterates over its values."""
+
+    def __init__(self, rows):
+        self.rows = dict(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        return iter(self.rows.values())
+
+    def __getitem__(self, name):
+        return self.rows[name]
+
+
+def labels_of(loader):
+    return torch.cat([labels for _, labels in loader]).flatten().tolist()
+
+
+PSEUDO_LABELS, DOUBLES = [0] * 4, False
+
+
+@pytest.mark.parametrize("place", ["table", "global", "rebound global", "file", "memory of a tensor"])
+def test_labels_are_followed_wherever_they_are_kept(paths, tmp_path, monkeypatch, place):
+    monkeypatch.setitem(globals(), "PSEUDO_LABELS", [0] * 4)
+    table, file, column = Table(enumerate([0] * 4)), tmp_path / "labels", torch.zeros(4, dtype=torch.int64)
+    file.write_text("0000")
+    read, change = {
+        "table": (table.__getitem__, lambda: table.rows.update({2: 7})),
+        "global": (lambda i: PSEUDO_LABELS[i], lambda: PSEUDO_LABELS.insert(2, 7)),
+        "rebound global": (lambda i: PSEUDO_LABELS[i], lambda: globals().update(PSEUDO_LABELS=[0, 0, 7, 0])),
+        "file": (lambda i: int(file.read_text()[i]), lambda: file.write_text("0070")),
+        "memory of a tensor": (column.__getitem__, lambda: column.numpy().put(2, 7)),
+    }[place]
+
+    class Pseudo(Labelled):
+        def __getitem__(self, i):
+            label = read(i)
+            return self.transforms(self.files[i]), label
+
+    wrapped = on_cpu(DataLoader(Subset(Pseudo(paths, steps()), [3, 2, 1]), batch_size=3))
+    cache = wrapped.cache
+    assert labels_of(wrapped) == labels_of(wrapped) == [0, 0, 0]
+    assert wrapped.cache is cache
+    change()
+    assert labels_of(wrapped) == [0, 7, 0]
+    assert not is_prefetched(wrapped)
+
+
+def test_a_global_that_turns_on_more_work_ends_the_caching(paths, monkeypatch):
+    class Switched(Labelled):
+        def __getitem__(self, i):
+            image = self.transforms(self.files[i])
+            return 2 * image if DOUBLES else image, self.labels[i]
+
+    loader = D.DataLoader(Switched(paths, steps()), batch_size=4)
+    wrapped = on_cpu(loader)
+    assert not is_prefetched(wrapped)
+    monkeypatch.setitem(globals(), "DOUBLES", True)
+    assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize("held", [dict, Table])
+def test_an_image_datasets_labels_are_taken_by_index_and_followed(paths, held):
+    labels = held({3: 13, 1: 11, 0: 10, 2: 12})
+    wrapped = on_cpu(D.DataLoader(D.ImageDataset(paths, labels=labels, transform=loaded()), batch_size=4))
+    assert labels_of(wrapped) == [10, 11, 12, 13]
+    getattr(labels, "rows", labels)[1] = 7
+    assert labels_of(wrapped) == [10, 7, 12, 13]
+    assert not is_prefetched(wrapped)
+
+
 def test_gpuloads_datasets_take_pairs_with_monais_transforms(paths):
     dataset = gpuload.CacheDataset([(path, 7) for path in paths], steps(M, M.Lambda(torch.abs)), progress=False)
     assert [fallback.split(":")[0] for fallback in dataset.plan.fallbacks] == ["Lambda"]
@@ -303,6 +377,38 @@ def test_any_dataset_keeps_its_workers(make):
     assert os.getpid() not in readers
     assert (len(loader), loader.cache.stats().host_items) == (3, 0)
     loader.close()
+
+
+def test_torchs_workers_start_in_the_given_context():
+    started = []
+
+    class Counting(multiprocessing.context.ForkContext):
+        def Process(self, **named):
+            started.append(super().Process(**named))
+            return started[-1]
+
+    loader = gpuload.DataLoader(Numbers(), num_workers=2, multiprocessing_context=Counting())
+    assert {int(batch["reader"]) for batch in loader} == {process.pid for process in started}
+
+
+def test_torchs_workers_may_deliver_out_of_order():
+    release = multiprocessing.get_context("fork").Event()
+
+    class Late(Numbers):
+        def __getitem__(self, index):
+            assert index or release.wait(600)
+            return super().__getitem__(index)
+
+    batches = iter(gpuload.DataLoader(Late(), num_workers=2, multiprocessing_context="fork", in_order=False))
+    first = int(next(batches)["id"])
+    release.set()
+    assert (first, sorted(ids_of(batches))) == (1, [0, 2, 3, 4, 5])
+
+
+def test_torchs_options_are_met_without_workers():
+    options = {"multiprocessing_context": "spawn", "pin_memory_device": "cuda:0", "in_order": False}
+    for dataset in (Numbers(), gpuload.Dataset([{"id": index} for index in range(6)])):
+        assert ids_of(gpuload.DataLoader(dataset, 2, **options)) == list(range(6))
 
 
 def test_only_batches_that_cannot_be_on_the_gpu_are_pinned():
