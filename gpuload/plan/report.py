@@ -13,6 +13,8 @@ from gpuload.primitives.steps import Placed, segments
 
 # A note that starts with this is a remark for the user, and no launch.
 _REMARK = "!"
+# Where it runs, what it does, and the names of its steps.
+Line = tuple[str, str, str]
 
 
 class Rehearsal(NamedTuple):
@@ -63,26 +65,38 @@ class Plan:
         named = [step.name for at, step, _ in self._split.steps if any(p[: len(at)] == at for p in note.steps)]
         return " + ".join(named)
 
-    def _kernel_lines(self, notes: Sequence[Note]) -> list[tuple[str, str, str]]:
-        where = "gpu" if self._rehearsal.on_gpu else "cpu"
-        lines = [(where, note.action, self._names(note)) for note in notes if not note.action.startswith(_REMARK)]
-        return [(where, f"{action} (fused)" if "+" in names else action, names) for where, action, names in lines]
+    @property
+    def _where(self) -> str:
+        return "gpu" if self._rehearsal.on_gpu else "cpu"
 
-    def _static_lines(self, steps: Sequence[Placed]) -> list[tuple[str, str, str]]:
+    def _kernel_lines(self, notes: Sequence[Note]) -> list[Line]:
+        passes = [(note.action, self._names(note)) for note in notes if not note.action.startswith(_REMARK)]
+        return [(self._where, f"{action} (fused)" if "+" in names else action, names) for action, names in passes]
+
+    def _static_lines(self, steps: Sequence[Placed]) -> list[Line]:
         lines = []
         for part in segments(steps):
             names, first = " + ".join(placed.step.name for placed in part), part[0].step
             if first.lowers or not first.fallback:
-                lines.append(("gpu" if self._rehearsal.on_gpu else "cpu", "kernels, planned per batch", names))
+                lines.append((self._where, "kernels, planned per batch", names))
             else:
                 lines.append(("cpu", "python", f"{names} ({first.fallback})"))
         return lines
 
+    def _head_lines(self) -> list[Line]:
+        """In the order in which they run. The user's own steps leave no notes, so they are put in by position."""
+        lines, notes = list[Line](), self._rehearsal.head
+        for placed in self._split.head:
+            if placed.step.preparation() is not None:
+                lines.append(("cpu", "decode", placed.step.name))
+            if not placed.step.lowers:
+                done = max((i for i, n in enumerate(notes, 1) if n.steps and max(n.steps) < placed.position), default=0)
+                lines += self._kernel_lines(notes[:done]) + self._static_lines([placed])
+                notes = notes[done:]
+        return lines + self._kernel_lines(notes)
+
     def __str__(self) -> str:
-        split, found = self._split, self._rehearsal
-        head = [("cpu", "decode", step.name) for _, step, _ in split.head if step.preparation() is not None]
-        head += self._kernel_lines(found.head)
-        head += self._static_lines([placed for placed in split.head if not placed.step.lowers])
+        split, found, head = self._split, self._rehearsal, self._head_lines()
         if found.reads_back:
             tail = [
                 (where, "kernels, read back per batch", names) for where, _, names in self._static_lines(split.planned)
@@ -93,7 +107,7 @@ class Plan:
         width = max((len(action) for _, action, _ in head + tail), default=0)
         launches = "" if self.launches is None else f", {self.launches} launch{'es' * (self.launches != 1)}"
 
-        def table(lines: list[tuple[str, str, str]]) -> list[str]:
+        def table(lines: list[Line]) -> list[str]:
             texts = (f"  {where}  {action:{width}}  {names}".rstrip() for where, action, names in lines)
             runs = ((text, len(list(same))) for text, same in groupby(texts))
             return [text if count == 1 else f"{text}  x{count}" for text, count in runs]

@@ -101,6 +101,16 @@ def test_a_pass_that_repeats_is_printed_once(files):
     assert stores == ["cpu store (fused) LoadImaged + SpatialPadd x2"]
 
 
+def test_own_steps_of_the_head_are_printed_where_they_run(files):
+    @gpuload.deterministic
+    def mine(sample):
+        return sample
+
+    recipe = T.Compose([T.LoadImaged(BOTH, ensure_channel_first=True), T.Flipd(BOTH), mine, T.SpatialPadd(BOTH, 32)])
+    text = str(gpuload.CacheDataset(files, recipe, progress=False, device="cpu").plan)
+    assert text.rindex("Flipd") < text.index("mine") < text.index("SpatialPadd")
+
+
 def test_the_plan_points_out_read_backs_own_steps_and_blended_labels(files):
     def mine(sample):
         return sample

@@ -117,9 +117,6 @@ class _CallsOnKeys(DictForm):
         targets = (step.arguments["overwrite"] for step in self.steps.values())
         return frozenset(self.keys).union(target for target in targets if isinstance(target, str))
 
-    def may_mend_nan(self) -> bool:
-        return True
-
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         for sample in samples:
             form, values = unpacked(sample.item)
