@@ -1,8 +1,10 @@
 import importlib.util
 import os
+import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -36,6 +38,16 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real files in ../shared are not here")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whatever ran before it. Loaders with no seed take theirs from torch."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    if (transforms := sys.modules.get("monai.transforms")) is not None:
+        transforms.Randomizable.R.seed(0)
 
 
 _checked = set()

@@ -183,7 +183,9 @@ def test_a_changed_file_is_rebuilt_even_with_its_size_and_time_kept(tmp_path, fo
     decoded_by(paths, [T.LoadImage()], folder)
     before = os.stat(paths[1])
     save_nifti(paths[1], volume((4, 4, 4), 9))
-    os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    # The file system's clock is coarse, and has to tick for the change time to differ.
+    while (now := os.stat(paths[1])).st_ctime_ns == before.st_ctime_ns or now.st_mtime_ns != before.st_mtime_ns:
+        os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
     dataset = gpuload.PersistentDataset(paths, T.Compose([T.LoadImage()]), folder, device="cpu")
     np.testing.assert_array_equal(list(gpuload.DataLoader(dataset))[1][0], volume((4, 4, 4), 9))
     assert dataset.cache.stats().decoded == 1

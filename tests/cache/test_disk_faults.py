@@ -18,6 +18,8 @@ from gpuload.cli.cache import cache_app
 from tests.support import assert_identical, save_nifti, scan_head, volume, write_scans
 
 SCANS = 4
+# Only ends a hang. A process may have to build its kernels first, on a busy machine.
+PATIENCE = 900
 CLASSES = [gpuload.PersistentDataset, gpuload.LMDBDataset]
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -152,12 +154,13 @@ def test_a_kill_during_a_write_leaves_nothing_that_is_used(files, folder):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_processes_that_fill_one_folder_build_each_entry_once(tmp_path, folder, kind):
     files = write_scans(tmp_path, 12, (44, 40, 36))
-    racers = [process(files, folder, "print(flush=True); input()", kind.__name__) for _ in range(3)]
+    ready = f"gpuload.engine.engine._PATIENCE_SECONDS = {PATIENCE}; print(flush=True); input()"
+    racers = [process(files, folder, ready, kind.__name__) for _ in range(3)]
     for racer in racers:
         racer.stdout.readline()
     for racer in racers:
         print(file=racer.stdin, flush=True)
-    outputs = [racer.communicate(timeout=120) for racer in racers]
+    outputs = [racer.communicate(timeout=PATIENCE) for racer in racers]
     assert [racer.returncode for racer in racers] == [0] * 3, outputs
     assert sum(int(decoded) for decoded, _ in outputs) == 12
     assert run(files, folder, kind) == 0
@@ -175,9 +178,10 @@ def test_a_process_that_hangs_with_a_claim_is_not_waited_for_forever(files, fold
 
 
 @pytest.mark.parametrize("kind", CLASSES)
-def test_a_full_disk_gives_one_warning_and_training_goes_on(files, folder, kind):
+def test_a_full_disk_gives_one_warning_and_training_goes_on(files, folder, tmp_path, kind):
+    run(files, tmp_path / "roomy", kind)  # builds the kernels, since the limit would hold for the compiler too
     full = process(files, folder, "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))", kind.__name__)
-    _, errors = full.communicate(timeout=120)
+    _, errors = full.communicate(timeout=PATIENCE)
     assert full.returncode == 0, errors
     assert errors.count("No more samples are stored") == 1
     assert not list(folder.rglob("*.part"))

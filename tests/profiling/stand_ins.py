@@ -1,6 +1,8 @@
 """A clock that the test moves, a GPU whose work queues behind Python, and an NVML."""
 
 import sys
+import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import torch
@@ -9,12 +11,32 @@ from gpuload.profiling import clock
 
 
 class Time:
+    """Each thread has a clock of its own, so none sees how they are scheduled. `now` is that of the test's thread."""
+
     def __init__(self, monkeypatch, per_look=0.0):
-        self.now = 100.0
-        monkeypatch.setattr(clock, "perf_counter", lambda: self.spend(per_look) or self.now)
+        self.now, self._per_look, self._lock = 100.0, per_look, threading.Lock()
+        self._loop, self._left_over = threading.current_thread(), set(threading.enumerate())
+        self._spent, self._waited_for = Counter(), 0.0
+        monkeypatch.setattr(clock, "perf_counter", self._look)
+
+    def _look(self):
+        self.spend(self._per_look)
+        thread = threading.current_thread()
+        return self.now if thread is self._loop else 100.0 + self._spent[thread]
 
     def spend(self, seconds):
-        self.now += seconds
+        if (thread := threading.current_thread()) is self._loop:
+            self.now += seconds
+        elif thread not in self._left_over:
+            with self._lock:
+                self._spent[thread] += seconds
+
+    def wait_for_workers(self):
+        """Spends what the test's workers have spent since the last wait."""
+        if threading.current_thread() is self._loop:
+            with self._lock:
+                total = self._spent.total()
+            self.now, self._waited_for = self.now + total - self._waited_for, total
 
 
 class Slow:

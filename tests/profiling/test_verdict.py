@@ -29,6 +29,8 @@ def time(monkeypatch):
     def charge(stage, _):
         yield
         time.spend(time.costs.get(stage, 0.001))
+        if stage in ("fill", "wait for workers"):
+            time.wait_for_workers()
 
     time.charge = charge
     return time
