@@ -11,24 +11,35 @@ template <class Format, class V, class Out, class In> struct Store {
   typedef typename Format::Stored T;
   struct alignas(ON_GPU ? RUN * sizeof(T) : 1) Packed { T lanes[RUN]; };
 
-  BOTH void run(Bases bases, int x, int y, int z) const {
+  // A host that transposes writes this many lines together, so that it fills each cache line at one go.
+  static constexpr int TILE = ON_GPU ? 1 : 16;
+
+  BOTH void write(T* to, const Line& line, const V* v) const {
     i64 step = strides[3];
     bool large = strides[0] * (i64)sizeof(T) > 2 << 20;
-    T* to = out.template as<T>(bases) + x * strides[1] + y * strides[2] + z * step;
+    if (ON_GPU && step == 1 && line.hi == RUN && (u64)to % sizeof(Packed) == 0) {
+      Packed packed;
+      LANES(i, line) packed.lanes[i] = Format::encode(v[i]);
+      *(Packed*)to = packed;
+    } else if (!ON_GPU && step == 1 && large && ((u64)to | line.hi * sizeof(T)) % 64 == 0) {
+      alignas(64) T lanes[RUN];
+      LANES(i, line) lanes[i] = Format::encode(v[i]);
+      stream_out(to, lanes, line.hi * sizeof(T));
+    } else if (!ON_GPU && step == 1) { LIVE_LANES(i, line) to[i] = Format::encode(v[i]); }
+    else { LIVE_LANES(i, line) to[i * step] = Format::encode(v[i]); }
+  }
+
+  BOTH void run(Bases bases, int x, int y, int z) const {
+    int first = y - y % TILE;
+    bool tiled = !ON_GPU && strides[3] != 1 && strides[2] == 1 && first + TILE <= shape[1];
+    if (tiled && y != first) return;
+    T* to = out.template as<T>(bases) + x * strides[1] + y * strides[2] + z * strides[3];
     for (Line line = line_at(0, x, y, z, shape[2]); line.c < channels; line.c++, to += strides[0]) {
-      V v[RUN];
-      if (ON_GPU) { LANES(i, line) v[i] = 0; }
-      in.read(bases, line, v);
-      if (ON_GPU && step == 1 && line.hi == RUN && (u64)to % sizeof(Packed) == 0) {
-        Packed packed;
-        LANES(i, line) packed.lanes[i] = Format::encode(v[i]);
-        *(Packed*)to = packed;
-      } else if (!ON_GPU && step == 1 && large && ((u64)to | line.hi * sizeof(T)) % 64 == 0) {
-        alignas(64) T lanes[RUN];
-        LANES(i, line) lanes[i] = Format::encode(v[i]);
-        stream_out(to, lanes, line.hi * sizeof(T));
-      } else if (!ON_GPU && step == 1) { LIVE_LANES(i, line) to[i] = Format::encode(v[i]); }
-      else { LIVE_LANES(i, line) to[i * step] = Format::encode(v[i]); }
+      V v[TILE][RUN];
+      if (ON_GPU) { LANES(i, line) v[0][i] = 0; }
+      for (int j = 0; j < (tiled ? TILE : 1); j++) line.at[1] = y + j, in.read(bases, line, v[ON_GPU ? 0 : j]);
+      if (!tiled) write(to, line, v[0]);
+      else LIVE_LANES(i, line) for (int j = 0; j < TILE; j++) to[i * strides[3] + j] = Format::encode(v[j][i]);
     }
   }
 };
@@ -76,15 +87,16 @@ template <class Row> BOTH void gather(const Row* __restrict__ table, int, int, i
 BOTH i64 take(i64* next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
 
 template <class Row> BOTH void sweep(const Row* table, i64 rows, i64* next, int x, int y, int z, Bases bases) {
-  constexpr i64 LINES = 256;
-  i64 lines = (i64)x * y, tasks = (lines + LINES - 1) / LINES;
+  constexpr i64 RUNS = 256;
+  i64 per_line = (z + RUN - 1) / RUN, runs = per_line * x * y, tasks = (runs + RUNS - 1) / RUNS;
   for (i64 task; (task = take(next)) < rows * tasks;) {
     const Row row = table[task / tasks];
-    i64 first = task % tasks * LINES;
-    int a = (int)(first / y), b = (int)(first % y);
-    for (i64 left = least(LINES, lines - first); left > 0; left--) {
-      for (int c = 0; c < z; c += RUN) visit(row, bases, a, b, c);
-      if (++b == y) a++, b = 0;
+    i64 first = task % tasks * RUNS;
+    int a = (int)(first / per_line / y), b = (int)(first / per_line % y), c = (int)(first % per_line);
+    for (i64 left = least(RUNS, runs - first); left > 0; left--) {
+      visit(row, bases, a, b, c * RUN);
+      if (++c == per_line) c = 0, b++;
+      if (b == y) b = 0, a++;
     }
   }
 }

@@ -35,7 +35,6 @@ _KEEP_THE_TYPE = (
     *(M.CastToType, M.CastToTyped, M.ClassesToIndicesd, M.ConcatItemsd, M.CopyItemsd, M.DeleteItemsd),
     *(M.FgBgToIndicesd, M.SelectItemsd, M.ToDevice, M.ToDeviced),
 )
-_NOT_TENSORS = ("numpy", "indices", "class indices")
 _END = (1 << 62,)
 _OTHER_META = "meta"
 
@@ -103,7 +102,7 @@ class MetaTensors(Metadata):
         decided = self._is_made_meta(key, until)
         if known is None:
             return bool(decided)
-        if known.traits.deliver in _NOT_TENSORS:
+        if not known.traits.is_tensor:
             return False
         return known.traits.tracked and known.meta.origin.original_affine is not None if decided is None else decided
 

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuload.backend.compiler import build
 from gpuload.backend.device import Device, Kernel, Memory
 from gpuload.backend.variant import Extent, Variant
 from gpuload.core.memory import ram
+from gpuload.core.sizes import rounded_up
 from gpuload.core.threads import share
 
 # Below this, waking another thread costs more than it saves.
 _VOXELS_PER_THREAD = 1 << 17
 _HUGE_PAGE = 2 << 20
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MOST_SPARES, _LARGEST_SPARE = 6, 128 << 20
 
 
 def anonymous_memory(size: int) -> mmap.mmap:
@@ -28,15 +32,33 @@ def anonymous_memory(size: int) -> mmap.mmap:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"could not map {size} bytes") from error
-    _prefer_huge_pages(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size)
+    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):  # far fewer faults
+        with suppress(OSError):  # a kernel without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 
 
-def _prefer_huge_pages(address: int, size: int) -> None:
-    """Faulting in a fresh batch 4 KiB at a time takes longer than computing it."""
-    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % mmap.PAGESIZE
-        _madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+class _Spares:
+    """Hands out again the memory of the last few tensors that were dropped. New pages cost more than filling them."""
+
+    def __init__(self) -> None:
+        self._free: deque[mmap.mmap] = deque(maxlen=_MOST_SPARES)
+
+    def clear(self) -> None:
+        self._free.clear()
+
+    def take(self, size: int) -> torch.UntypedStorage:
+        for memory in sorted(self._free.copy(), key=len):
+            if size <= len(memory) <= 4 * size:
+                with suppress(ValueError, IndexError):  # another thread was quicker
+                    self._free.remove(memory)
+                    break
+        else:
+            memory = anonymous_memory(rounded_up(size, _HUGE_PAGE))
+        array = np.frombuffer(memory, np.uint8, size)
+        if len(memory) <= _LARGEST_SPARE:
+            weakref.finalize(array, self._free.append, memory).atexit = False
+        return torch.from_numpy(array).untyped_storage()
 
 
 class HostDevice(Device):
@@ -44,6 +66,7 @@ class HostDevice(Device):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
+        self._spares = _Spares()
 
     def _build(self, variant: Variant) -> Kernel:
         function = build(variant.source()).kernel
@@ -63,10 +86,14 @@ class HostDevice(Device):
         return launch
 
     def empty(self, shape: tuple[int, ...] | int, dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self.place)
-        if tensor.nbytes > _HUGE_PAGE:
-            _prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-        return tensor
+        sizes = (shape,) if isinstance(shape, int) else shape
+        size = math.prod(sizes) * dtype.itemsize
+        if size < 2 * _HUGE_PAGE:
+            return torch.empty(shape, dtype=dtype, device=self.place)
+        return torch.empty(0, dtype=dtype, device=self.place).set_(self._spares.take(size)).resize_(sizes)
+
+    def settle(self) -> None:
+        self._spares.clear()
 
     def host_memory(self, size: int) -> torch.Tensor:
         return torch.frombuffer(anonymous_memory(size), dtype=torch.uint8)

@@ -13,7 +13,7 @@ import torch
 from gpuload.primitives.history import Start
 from gpuload.primitives.items import Form, Key
 from gpuload.primitives.source import Source, row_major
-from gpuload.primitives.structs import Array, Pointer, i64
+from gpuload.primitives.structs import Array, Pointer, i64, spread
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Scope, Traits, Volume
 
@@ -118,7 +118,7 @@ class Entries:
                 cells = np.ascontiguousarray(self.cells[:, index].T)
                 data, extent = Pointer(None, cells[ADDRESS], i64(0)), cells[EXTENT]
                 if (extent == extent[:, :1]).all():
-                    extent = np.broadcast_to(extent[:, :1], extent.shape)
+                    extent = spread(extent[:, :1], extent.shape)
                 stored = self.stored[:, index] if on_disk else None
                 source = Source(
                     data,

@@ -16,6 +16,7 @@ import typer
 from nibabel.orientations import aff2axcodes
 from tqdm import tqdm
 
+from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError, SetupError
 from gpuload.core.memory import cores, ram
 from gpuload.core.sizes import format_size
@@ -24,7 +25,7 @@ from gpuload.io import datalist, decoded_size_hint
 from gpuload.io.layouts import IncompleteSamples
 from gpuload.io.limits import size_limit
 from gpuload.io.paths import Sample, first_few
-from gpuload.io.survey import Measured, SampleSurvey, has_folder, image_keys, is_label_key, survey_sample
+from gpuload.io.survey import Measured, SampleSurvey, has_folder, image_keys, survey_sample
 
 Report = dict[str, Any]
 
@@ -125,7 +126,7 @@ def _mark_copies(surveys: list[SampleSurvey]) -> None:
     seen: dict[tuple[str, str], Measured] = {}
     for survey in surveys:
         for key, image in survey.images.items():
-            if not is_label_key(key) and (first := seen.setdefault((key, image.digest), image)) is not image:
+            if not is_label_name(key) and (first := seen.setdefault((key, image.digest), image)) is not image:
                 survey.warnings.append(DataError(f"it has the same voxels as {first.file}", image.file, key))
 
 

@@ -16,6 +16,7 @@ import torch
 from gpuload.cache.entries import Tier
 from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, Size, format_size
+from gpuload.core.text import table
 from gpuload.engine.engine import Engine, setting_for
 from gpuload.engine.head import Head, missing_files, missing_files_error
 from gpuload.engine.options import Options
@@ -53,16 +54,13 @@ class CacheStats:
     working_bytes: int = 0
 
     def __str__(self) -> str:
-        lines = [f"{'tier':6}{'samples':>9}{'size':>12}{'budget':>12}{'hits':>10}"]
+        rows = [["tier", "samples", "size", "budget", "hits"]]
         for tier in ("vram", "host", "disk"):
             items, size, hits = (getattr(self, f"{tier}_{what}") for what in ("items", "bytes", "hits"))
             budget = "" if tier == "disk" else format_size(getattr(self, f"{tier}_budget"))
-            lines.append(f"{tier:6}{items:9}{format_size(size):>12}{budget:>12}{hits:10}")
-        working = format_size(self.working_bytes)
-        lines.append(
-            f"{self.samples} samples, {self.decoded} decoded, {self.misses} misses, {working} of working memory"
-        )
-        return "\n".join(lines)
+            rows.append([tier, str(items), format_size(size), budget, str(hits)])
+        counts = f"{self.samples} samples, {self.decoded} decoded, {self.misses} misses"
+        return f"{table(rows)}\n{counts}, {format_size(self.working_bytes)} of working memory"
 
 
 class Cache:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count, groupby
 from typing import Any
 
@@ -118,7 +119,7 @@ class Collator:
 
     @staticmethod
     def serves(output: Output) -> bool:
-        lists = any(image.traits.deliver in ("indices", "class indices") for image in output.images.values())
+        lists = any(image.traits.is_listed for image in output.images.values())
         return not lists and not output.known
 
     def batch(self, tensors: Tensors, batch: int) -> Any:
@@ -149,5 +150,7 @@ def _other(key: Key, values: Array, output: Output) -> Callable[[Tensors, int], 
         alike = len({(value.shape, value.dtype) for value in values}) == 1
         stacked = np.array(values.tolist()) if alike else None
     if stacked is not None and stacked.dtype != object:
-        return lambda _, batch: device.upload(torch.from_numpy(stacked[starts[batch] : starts[batch + 1]].copy()))
+        # One upload serves all batches of a stream.
+        uploaded = cache(lambda _stream: device.upload(torch.from_numpy(stacked)))
+        return lambda _, batch: uploaded(id(device.stream()))[starts[batch] : starts[batch + 1]].clone()
     return lambda _, batch: on_device({key: collate_values(output.plain(values, batch))}, device)[key]

@@ -16,6 +16,7 @@ from gpuload.cache.disk.tier import DiskTier, Recipe
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.fingerprint import Identifier, digest
 from gpuload.cache.resident import Resident
+from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
 from gpuload.engine.head import SLAB_BYTES, Head
 from gpuload.engine.options import Options
@@ -23,7 +24,6 @@ from gpuload.primitives.items import unpacked
 from gpuload.primitives.output import samples_of
 from gpuload.primitives.steps import grouped
 from gpuload.primitives.structs import Array, Mask
-from gpuload.primitives.volume import is_label_name
 
 log = logging.getLogger("gpuload")
 

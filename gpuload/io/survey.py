@@ -19,7 +19,6 @@ from gpuload.io.reading import read
 
 _CHUNK = 1 << 20
 _MOST_CLASSES = 1000
-is_label_key = is_label_name
 
 
 @dataclass(frozen=True)

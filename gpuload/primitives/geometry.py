@@ -114,10 +114,12 @@ def require_label_fits(volumes: Sequence[Volume]) -> None:
 
 
 def _aligned(first: Volume, other: Volume) -> Mask:
+    apart = other.history.affines - first.history.affines
+    if not apart.any():
+        return np.ones(len(apart), bool)
     last = np.zeros((first.scope.count, 3, 1))
     last[:, : first.ndim, 0] = first.shape.T - 1
     corners = last * np.array(list(corners_of((0, 1), repeat=3))).T
-    apart = other.history.affines - first.history.affines
     voxels = np.linalg.pinv(first.history.affines[:, :3, :3]) @ (apart[:, :3, :3] @ corners + apart[:, :3, 3:])
     aligned: Mask = np.abs(voxels).max(axis=(1, 2)) < SAME_GRID
     for row in np.flatnonzero(~aligned).tolist():

@@ -137,7 +137,7 @@ class Moved(History):
     @cached_property
     def maps(self) -> Array:
         ndim, rows = self.before.shape
-        maps = np.tile(IDENTITY, (rows, 1, 1))
+        maps = IDENTITY[None].repeat(rows, axis=0)
         if self.voxel_map is not None:
             own = self.voxel_map().transpose(2, 0, 1)[:, 3 - ndim :, 3 - ndim :]
             maps[:, :ndim, :ndim], maps[:, :ndim, 3] = own[..., :-1], own[..., -1]

@@ -56,7 +56,7 @@ def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[An
     layout, deliver, tracked, loaded_as = "first", None, True, "first"
     if known is not None:
         tracked, loaded_as = known.traits.tracked, known.traits.loaded_as
-        deliver = known.traits.deliver if known.traits.deliver not in ("numpy", "indices", "class indices") else None
+        deliver = known.traits.deliver if known.traits.is_tensor else None
         if voxels.ndim == known.traits.ndim + (known.traits.layout != "none"):
             layout = known.traits.layout
         elif known.traits.layout == "none" and voxels.ndim < known.traits.ndim:  # a slice has no channel axis either

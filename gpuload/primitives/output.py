@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from gpuload.primitives.collate import map_tensors
 from gpuload.primitives.history import Provenance
 from gpuload.primitives.items import Key, Known, Sample, detached, packed
 from gpuload.primitives.program import Tensors
-from gpuload.primitives.source import row_major
+from gpuload.primitives.source import as_one_line, row_major
 from gpuload.primitives.structs import Array, Pointer, Struct
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Scope, Traits, Volume
@@ -24,7 +27,13 @@ def launch_together(scope: Scope, writes: Sequence[tuple[Struct, Array]], voxels
     sink = sinks[-1]
     for earlier in reversed(sinks[:-1]):
         sink = Struct("Both", first=earlier, second=sink)
-    scope.launch(sink, np.max(extents, axis=0), voxels)
+    scope.launch(sink, reduce(np.maximum, extents), voxels)
+
+
+def class_indices(tensor: torch.Tensor, classes: int) -> Iterator[torch.Tensor]:
+    """The flat indices of each of `classes` numbers, or with none, of each channel's voxels that are set."""
+    masks = map(tensor.float().eq, range(classes)) if classes else tensor  # a narrow type would wrap the numbers
+    return (mask.flatten().nonzero()[:, 0].cpu() for mask in masks)
 
 
 def delivered(tensor: torch.Tensor, traits: Traits) -> Any:
@@ -36,7 +45,7 @@ def delivered(tensor: torch.Tensor, traits: Traits) -> Any:
     if traits.deliver == "indices":
         return tensor.flatten().nonzero()[:, 0].cpu()
     if traits.deliver == "class indices":
-        return [channel.flatten().nonzero()[:, 0].cpu() for channel in tensor]
+        return list(class_indices(tensor, traits.classes))
     return tensor.to(traits.deliver)
 
 
@@ -51,7 +60,7 @@ class Written:
             .all(axis=0)
             .tolist()
         )
-        shapes = np.concatenate([np.diff(starts)[None], self.shapes[:, firsts]]).T.tolist()
+        shapes = np.concatenate([(starts[1:] - firsts)[None], self.shapes[:, firsts]]).T.tolist()
         if not all(self.alike):
             totals = np.add.reduceat(volume.voxels, firsts).tolist()
             shapes = [shape if alike else total for shape, alike, total in zip(shapes, self.alike, totals, strict=True)]
@@ -69,6 +78,9 @@ class Written:
 
 def _write(volumes: Sequence[Volume], starts: Array) -> list[Written]:
     written, writes = [Written(volume, starts) for volume in volumes], []
+    lines = list(takewhile(bool, (as_one_line(volume.active) for volume in volumes)))
+    if len(lines) == len(volumes):  # all or none, since they share a grid
+        volumes = [replace(v, node=n, extent=e, fastest=None) for v, (n, e) in zip(volumes, lines, strict=True)]  # type: ignore[misc]
     for volume, place in zip(volumes, written, strict=True):
         strides = row_major(volume.extent)
         if volume.traits.layout == "last":
@@ -76,7 +88,7 @@ def _write(volumes: Sequence[Volume], starts: Array) -> list[Written]:
             strides[0] = 1
         writes.append(volume.sink(place.out, strides))
     if volumes:
-        launch_together(volumes[0].scope, writes, np.sum([volume.voxels for volume in volumes], axis=0))
+        launch_together(volumes[0].scope, writes, reduce(np.add, (volume.voxels for volume in volumes)))
         volumes[0].scope.program.note("write", frozenset().union(*(volume.steps for volume in volumes)))
     return written
 

@@ -11,7 +11,7 @@ import torch
 from gpuload.backend import Device, Kernel, Variant
 from gpuload.core.sizes import aligned
 from gpuload.primitives.source import Source
-from gpuload.primitives.structs import Array, Buffer, Flattened, Mask, Pointer, Struct, i64
+from gpuload.primitives.structs import Array, Buffer, Flattened, Mask, Pointer, Struct, i64, spread
 
 Position = tuple[int, ...]
 Tensors = dict[Buffer, torch.Tensor]
@@ -69,16 +69,16 @@ class Program:
 
     def starts(self, batch: Array) -> Array:
         """Where each batch begins among rows that are sorted by batch, and where the last one ends."""
-        return np.searchsorted(batch, np.arange(self.batches + 1))
+        return batch.searchsorted(np.arange(self.batches + 1))
 
     def allocate(self, batch: Array, sizes: Array, dtype: torch.dtype = torch.uint8, shapes: Any = None) -> Pointer:
         """`sizes` elements for each row. With `shapes`, a result: rows lie back to back, and `run` returns it."""
         if shapes is None:
             sizes = aligned(sizes)
         ends = np.zeros(len(batch) + 1, np.int64)
-        np.cumsum(np.broadcast_to(sizes, batch.shape), out=ends[1:])
+        spread(sizes, batch.shape).cumsum(out=ends[1:])
         bounds = ends[self.starts(batch)]
-        buffer = Buffer(np.diff(bounds).tolist() if shapes is None else shapes, dtype)
+        buffer = Buffer((bounds[1:] - bounds[:-1]).tolist() if shapes is None else shapes, dtype)
         if self.immediate:
             buffer.tensor = self.device.empty(buffer.shapes[0], dtype)
         elif shapes is not None:

@@ -18,14 +18,14 @@ _STATE_BYTES = 32  # no reducer's State or Result is larger
 
 
 def _reduce(volume: Volume, reducer: Struct, groups: int, result_bytes: int) -> Pointer:
-    scope = volume.scope
+    scope, voxels = volume.scope, volume.voxels
     node, extent, _ = volume.in_memory_order()
-    parts = np.clip(volume.voxels // (groups * _VOXELS_PER_PART), 1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
+    parts = (voxels // (groups * _VOXELS_PER_PART)).clip(1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
     states, out = scope.allocate(groups * parts * _STATE_BYTES), scope.allocate(groups * result_bytes)
     value = "double" if volume.dtype in WIDE and reducer.name == "Audit" else "float"
     counts = {"groups": i32(groups), "channels_per_group": i32(volume.channels // groups), "parts": i32(parts)}
     first = Struct("Reduce", value, shape=i32(extent), **counts, reducer=reducer, out=states, inner=node)
-    scope.launch(first, np.stack([np.full_like(parts, groups), parts, np.ones_like(parts)]), volume.voxels, "gather")
+    scope.launch(first, np.array([np.full_like(parts, groups), parts, np.ones_like(parts)]), voxels, "gather")
     shape = i32([[1], [groups], [1]])
     scope.launch(Struct("Finish", reducer.name, shape=shape, parts=i32(parts), states=states, out=out), shape, parts)
     return out

@@ -14,6 +14,8 @@ from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i3
 ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
 EYE = np.eye(3, dtype=np.int64)[..., None]
 _ZERO = np.zeros((3, 1), np.int64)
+_IS_CHANNEL = np.arange(4)[:, None] == 0
+_LONGEST_LINE = 1 << 30  # kernels count along an axis in an int
 
 
 def product(a: Array, b: Array) -> Array:
@@ -71,7 +73,7 @@ def row_major(extent: Array) -> Array:
     """Strides (4, rows), channel first."""
     extent = compact(extent)
     plane = extent[1] * extent[2]
-    return np.stack([extent[0] * plane, plane, extent[2], np.ones_like(plane)])
+    return np.array([extent[0] * plane, plane, extent[2], np.ones(len(plane), plane.dtype)])
 
 
 @dataclass(frozen=True)
@@ -115,13 +117,13 @@ class Source:
             spatial = product(spatial[None], self.view.matrix)[0]
         strides = np.empty((4, max(spatial.shape[-1], self.strides.shape[-1])), np.int64)
         strides[0], strides[1:] = self.strides[0], spatial
-        return replace(self.data, offset=offset), strides
+        return Pointer(self.data.buffer, offset, self.data.relative), strides
 
     def struct(self) -> Struct:
         data, strides = self.folded()
-        present = np.flatnonzero(np.bincount(self.formats))
-        kinds = ", ".join(FORMATS[DTYPES[index]] for index in present)
-        kind = i32(np.searchsorted(present, self.formats))
+        [present] = np.bincount(self.formats).nonzero()
+        kinds = ", ".join(FORMATS[DTYPES[index]] for index in present.tolist())
+        kind = i32(present.searchsorted(self.formats) if len(present) > 1 else 0)
         return Struct("Source", f"Formats<{kinds}>", data=data, strides=i64(strides), kind=kind)
 
 
@@ -146,6 +148,25 @@ def viewed(node: Node, view: View, extent: Array) -> Node:
     if node.name == "Remap":
         view, node = View(node["origin"], node["matrix"]).then(view), node["inner"]
     return Struct("Remap", origin=i32(view.origin), matrix=i32(EYE if view.matrix is None else view.matrix), inner=node)
+
+
+def as_one_line(node: Node) -> tuple[Node, Array] | None:
+    """With its extent, if the voxels lie back to back and their positions do not matter. Long runs are quicker."""
+    source = source_below(node)
+    if source is None or source.stored is not None or source.view.matrix is not None or source.view.origin.any():
+        return None
+    dense = row_major(source.extent)
+    if dense[0].max() > _LONGEST_LINE or ((source.strides[1:] != dense[1:]) & (compact(source.extent) > 1)).any():
+        return None
+    extent = np.ones_like(source.extent)
+    extent[2] = dense[0]
+
+    def rebuilt(part: Node) -> Node:
+        if isinstance(part, Struct):
+            return part.but(inner=rebuilt(part["inner"]))
+        return replace(part, extent=extent, strides=np.where(_IS_CHANNEL, part.strides, 1))
+
+    return rebuilt(node), extent
 
 
 def value_type(dtype: torch.dtype, node: Node) -> str:

@@ -19,6 +19,11 @@ def compact(values: Any) -> Any:
     return values[..., :1] if isinstance(values, np.ndarray) and values.ndim and not values.strides[-1] else values
 
 
+def spread(values: Array, shape: tuple[int, ...]) -> Array:
+    """As np.broadcast_to, which takes ten times as long to find that there is nothing to do."""
+    return values if values.shape == shape else np.broadcast_to(values, shape)
+
+
 def _typed(dtype: type) -> Callable[[ArrayLike], Array]:
     return lambda values: np.array(compact(values), dtype, copy=None, ndmin=1)
 

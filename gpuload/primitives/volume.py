@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gpuload.backend import Device
-from gpuload.core.conventions import is_label_name as is_label_name
+from gpuload.core.conventions import is_label_name
 from gpuload.core.draws import Draws, Keys
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.errors import DataError
@@ -20,7 +20,7 @@ from gpuload.primitives.history import History, Moved, Taken
 from gpuload.primitives.program import Position, Program
 from gpuload.primitives.source import EYE, Node, Source, View, row_major, store, viewed
 from gpuload.primitives.staging import staged
-from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, spread, take
 
 Layout = Literal["first", "last", "none"]
 
@@ -111,7 +111,7 @@ class Scope:
 
     def launch(self, sink: Struct, extent: Array, voxels: Array, entry: Literal["sweep", "gather"] = "sweep") -> None:
         program, batch = self.program, self.rows.batch
-        extent, voxels = np.broadcast_to(extent, (3, self.count)), np.broadcast_to(voxels, self.count)
+        extent, voxels = spread(extent, (3, self.count)), spread(voxels, (self.count,))
         if self.setting.rehearsal:
             return program.add(entry, sink, batch, extent, voxels, self.mask)
         program.add(entry, sink, batch, extent, voxels, self.mask, lambda s: staged(program, batch, s).struct())
@@ -122,6 +122,7 @@ class Traits(NamedTuple):
 
     `deliver` is a device, "numpy" or "indices" where a step asked for one. A `suspect` volume may hold NaN.
     `loaded_as` is the file's layout, where a step has taken axis 0 for the channels before EnsureChannelFirst.
+    "class indices" have a mask for each class as their channels, or else one channel that numbers so many `classes`.
     """
 
     dtype: torch.dtype
@@ -132,6 +133,16 @@ class Traits(NamedTuple):
     tracked: bool = True
     suspect: bool = False
     loaded_as: Layout = "first"
+    classes: int = 0
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the user sees lists of flat indices in place of the voxels."""
+        return self.deliver in ("indices", "class indices")
+
+    @property
+    def is_tensor(self) -> bool:
+        return not self.is_listed and self.deliver != "numpy"
 
 
 @dataclass(frozen=True)
@@ -170,7 +181,7 @@ class Volume:
 
     @property
     def voxels(self) -> Array:
-        return np.broadcast_to(self.channels * compact(self.extent).prod(axis=0), self.extent.shape[1])
+        return spread(self.channels * compact(self.extent).prod(axis=0), self.extent.shape[1:])
 
     @property
     def is_label(self) -> bool:
@@ -229,8 +240,8 @@ class Volume:
     def moved(self, extent: Array, voxel_map: Callable[[], Array] | None, **details: Any) -> Volume:
         """With a new extent in the rows of the mask, and a record of how it came about."""
         scope = self.scope
-        extent = np.broadcast_to(extent, self.extent.shape)
-        if (compact(extent) == compact(self.extent)).all():
+        extent = spread(extent, self.extent.shape)
+        if extent is self.extent or (compact(extent) == compact(self.extent)).all():
             extent = self.extent
         elif scope.mask is not None:
             extent = np.where(scope.mask, extent, self.extent)

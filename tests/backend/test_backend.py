@@ -14,7 +14,7 @@ from gpuload.backend import Variant, compiler, cuda, get_device
 from gpuload.core.memory import ram
 from tests.nvrtc import compile_errors
 from tests.simulated_gpu import SIMULATED_GPU
-from tests.support import assert_same, volume
+from tests.support import apply, assert_same, volume
 
 _ANSWER = 'extern "C" int answer() { return 42; }'
 
@@ -98,12 +98,41 @@ def test_the_nvrtc_check_can_fail():
     assert "nonsense" in compile_errors("__global__ void kernel() { nonsense(); }")
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (96, 96, 96), (1, 64, 64), (1, 1, 10**6), (600, 512, 3), (1, 70_000, 1)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (96, 96, 96), (1, 64, 64), (1, 1, 10**6), (600, 512, 3), (1, 70_000, 1), (9, 1, 600)]
+)
 def test_a_grid_covers_its_extent(shape):
     (tiles, planes), (along_z, along_y, along_x) = cuda.launch_shape("sweep", *shape)
     across = -(-shape[2] // (4 * along_z))
     assert tiles % across == 0 and tiles // across * along_y >= shape[1] and planes * along_x >= shape[0]
     assert along_x * along_y * along_z == 128
+
+
+@pytest.mark.parametrize("order", [(0, 3, 2, 1), (0, 1, 3, 2), (0, 2, 3, 1)])
+@pytest.mark.parametrize("shape", [(2, 37, 3, 300), (1, 300, 16, 32), (3, 5, 1, 600)])
+def test_transposes_in_whole_tiles_and_in_parts(shape, order, device):
+    array = volume(shape)
+    assert_same(apply(T.Transpose(order), array, device), array.transpose(order))
+
+
+def test_dense_images_of_different_sizes_share_a_launch(device):
+    item = {"a": volume((2, 7, 61, 300)), "b": volume((1, 5, 3)), "c": volume((1, 9, 4, 6))[:, :, ::2]}
+    for keys in ("ab", "abc"):
+        result = apply(T.RandShiftIntensityd(list(keys), (1, 1), prob=1), {key: item[key] for key in keys}, device)
+        for key in keys:
+            assert_same(result[key], item[key] + 1)
+
+
+def test_host_memory_is_used_again_only_once_nothing_views_it():
+    host, shape = get_device("cpu"), (3, 1 << 19)
+    host.settle()
+    first = host.empty(shape, torch.float32)
+    address, view = first.data_ptr(), first[1].numpy()
+    del first
+    second = host.empty(shape, torch.float32)
+    assert second.data_ptr() != address
+    del view
+    assert host.empty(shape, torch.int32).data_ptr() == address
 
 
 def test_more_rows_than_a_grid_holds():

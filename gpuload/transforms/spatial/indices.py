@@ -16,7 +16,7 @@ from gpuload.core.errors import DataError
 from gpuload.primitives import centres, channels, geometry, pointwise
 from gpuload.primitives.importing import imported
 from gpuload.primitives.items import Key, column
-from gpuload.primitives.output import tensors_of
+from gpuload.primitives.output import class_indices, tensors_of
 from gpuload.primitives.structs import Array, Struct, f32
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
@@ -73,22 +73,24 @@ def listed_voxels(grid: Volume, lists: Volume | Array, by_class: bool = False) -
     """1 in the voxels that are listed by flat index. With `by_class`, each row has a list for each channel."""
     if not isinstance(lists, Volume):
         return _masks_of(grid, [listed if by_class else [listed] for listed in lists])
-    if lists.traits.deliver not in ("indices", "class indices"):  # an array that the cache took for an image
+    if not lists.traits.is_listed:  # an array that the cache took for an image
         return listed_voxels(grid, column(tensors_of(lists)), by_class)
     geometry.require_one_grid([grid, lists])
     return lists
 
 
-def thinned(members: Volume, most: int) -> Volume:
-    """At most `most` voxels of each channel, evenly spaced in row-major order."""
-
-    def kept(channel: torch.Tensor) -> torch.Tensor:
-        flat = channel.flatten().nonzero()[:, 0].cpu()
-        return flat if len(flat) <= most else flat[np.linspace(0, len(flat) - 1, most).round().astype(np.int64)]
-
-    members.scope.program.note("thin the classes, read back", members.steps | {members.scope.position})
-    masks = _masks_of(members, [[kept(channel) for channel in tensor] for tensor in tensors_of(members)])
-    return replace(masks, history=members.history)
+def thinned(classes: Volume, count: int, most: int) -> Volume:
+    """At most `most` voxels of each class, evenly spaced in row-major order. The others have no class."""
+    classes.scope.program.note("thin the classes, read back", classes.steps | {classes.scope.position})
+    kept = []
+    for tensor in tensors_of(classes):
+        kept.append(torch.full(tensor.shape, -1, dtype=torch.int16 if count < 2**15 else torch.int32))
+        each = class_indices(tensor, count) if len(tensor) == 1 else class_indices(tensor >= 0, 0)
+        for number, flat in enumerate(each):
+            chosen = flat if len(flat) <= most else flat[np.linspace(0, len(flat) - 1, most).round().astype(np.int64)]
+            kept[-1][number % len(tensor)].view(-1)[chosen] = number
+    result = imported(classes.scope, classes.key, column(kept), [None] * len(kept), ["the indices"] * len(kept))
+    return replace(result, history=classes.history)
 
 
 def guiding_image(trace: Trace, label: Volume, image: Any = None, key: Key = None) -> Volume | None:
@@ -169,10 +171,12 @@ class _ClassLists(_Listing):
         whole_numbers("max_samples_per_class", [self.max_samples_per_class], least=0, optional=True)
 
     def lists(self, label: Volume, image: Volume | None) -> Sequence[Volume]:
-        members = centres.class_weights(*label_classes(label, self.num_classes, image, self.image_threshold))
+        classes, count = label_classes(label, self.num_classes, image, self.image_threshold)
         if self.max_samples_per_class:
-            members = thinned(members, self.max_samples_per_class)
-        return [members.but(dtype=torch.bool, deliver="class indices", tracked=False)]
+            classes = thinned(classes, count, self.max_samples_per_class)
+        if classes.channels > 1:  # a voxel may be in several classes
+            classes, count = centres.class_weights(classes, count).but(dtype=torch.bool), 0
+        return [classes.changed().but(deliver="class indices", tracked=False, classes=count)]
 
 
 class ClassesToIndices(_ClassLists):

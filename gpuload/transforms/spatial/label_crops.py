@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.primitives import centres, channels, pointwise
+from gpuload.primitives import channels, pointwise
 from gpuload.primitives.items import Key, column
 from gpuload.primitives.structs import Array, Struct
 from gpuload.primitives.trace import Trace
@@ -183,13 +183,12 @@ class RandCropByLabelClasses(_LabelCrop):
 
     def classes(self, trace: Trace, grid: Volume) -> tuple[Volume, int]:
         if lists := self.take_lists(trace):
-            members = listed_voxels(grid, lists[0], by_class=True)
-        else:
-            found = label_classes(grid, self.num_classes, self.guide(trace, grid), self.image_threshold)
-            if not self.max_samples_per_class:
-                return found
-            members = thinned(centres.class_weights(*found), self.max_samples_per_class)
-        return pointwise.apply(members, Struct("ChannelNumber")), members.channels
+            listed = listed_voxels(grid, lists[0], by_class=True)
+            if listed.traits.classes:
+                return listed, listed.traits.classes
+            return pointwise.apply(listed, Struct("ChannelNumber")), listed.channels
+        classes, count = label_classes(grid, self.num_classes, self.guide(trace, grid), self.image_threshold)
+        return thinned(classes, count, most) if (most := self.max_samples_per_class) else classes, count
 
     def class_ratios(self, grid: Volume, count: int) -> Array:
         ratios = np.ones(count) if self.ratios is None else np.array(as_tuple(self.ratios), float)

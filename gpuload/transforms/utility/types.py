@@ -71,7 +71,7 @@ class Conversion(OnAnyValue):
         return False
 
     def apply(self, volume: Volume) -> Volume:
-        if volume.traits.deliver in ("indices", "class indices"):
+        if volume.traits.is_listed:
             return volume
         tracked = volume.traits.tracked and getattr(self, "track_meta", None) is not False
         result = pointwise.cast(volume.changed(), self.output_dtype(volume)).but(tracked=tracked)

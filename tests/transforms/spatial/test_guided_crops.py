@@ -111,6 +111,25 @@ def test_lists_of_centres_are_monais(device):
                 assert_same(mine, expected)
 
 
+@pytest.mark.parametrize("most", [None, 5])
+@pytest.mark.parametrize("form", ["bytes", "overlapping"])
+def test_lists_of_many_classes_are_monais(form, most, device):
+    label = volume((1, *SHAPE), dtype=np.uint8) % 9 if form == "bytes" else volume((3, *SHAPE)) > 0
+    item = {"label": torch.from_numpy(label)}
+    options = {"num_classes": 300, "max_samples_per_class": most}
+    ours = apply(T.ClassesToIndicesd("label", **options), item, device)["label_cls_indices"]
+    theirs = M.ClassesToIndicesd("label", **options)({"label": item["label"].float()})["label_cls_indices"]
+    assert_identical([numpy(listed) for listed in ours], [numpy(listed) for listed in theirs])
+
+
+def test_lists_of_classes_take_no_room_for_each_class(tmp_path):
+    label = volume((1, 32, 32, 32), dtype=np.uint8)
+    steps = [T.ClassesToIndicesd("label", num_classes=100)]
+    dataset = gpuload.PersistentDataset([{"label": label}], steps, tmp_path, progress=False)
+    assert sum(map(len, dataset[0]["label_cls_indices"])) == label.size
+    assert dataset.cache.stats().disk_bytes < 3 * label.size
+
+
 def test_array_forms_take_arrays_and_lists():
     image, label, guide = sample().values()
     lists = T.FgBgToIndices()(label, guide)
