@@ -2,7 +2,7 @@
 // Reduce. `table` has one row of parameters per sample; (x, y, z) is the largest shape among them.
 
 // Writes an expression, evaluated in V, to memory. `strides` are in elements, channel first.
-template <class Format, class V, class Out, class In> struct Store {
+template <class Format, class V, bool Transposes, class Out, class In> struct Store {
   int shape[3], channels;
   i64 strides[4];
   Out out;
@@ -12,7 +12,7 @@ template <class Format, class V, class Out, class In> struct Store {
   struct alignas(ON_GPU ? RUN * sizeof(T) : 1) Packed { T lanes[RUN]; };
 
   // A host that transposes writes this many lines together, so that it fills each cache line at one go.
-  static constexpr int TILE = ON_GPU ? 1 : 16;
+  static constexpr int TILE = Transposes && !ON_GPU ? 16 : 1;
 
   BOTH void write(T* to, const Line& line, const V* v) const {
     i64 step = strides[3];
@@ -31,13 +31,13 @@ template <class Format, class V, class Out, class In> struct Store {
 
   BOTH void run(Bases bases, int x, int y, int z) const {
     int first = y - y % TILE;
-    bool tiled = !ON_GPU && strides[3] != 1 && strides[2] == 1 && first + TILE <= shape[1];
+    bool tiled = TILE > 1 && strides[3] != 1 && strides[2] == 1 && first + TILE <= shape[1];
     if (tiled && y != first) return;
     T* to = out.template as<T>(bases) + x * strides[1] + y * strides[2] + z * strides[3];
     for (Line line = line_at(0, x, y, z, shape[2]); line.c < channels; line.c++, to += strides[0]) {
       V v[TILE][RUN];
       if (ON_GPU) { LANES(i, line) v[0][i] = 0; }
-      for (int j = 0; j < (tiled ? TILE : 1); j++) line.at[1] = y + j, in.read(bases, line, v[ON_GPU ? 0 : j]);
+      for (int j = 0; j < (tiled ? TILE : 1); j++) line.at[1] = y + j, in.read(bases, line, v[j]);
       if (!tiled) write(to, line, v[0]);
       else LIVE_LANES(i, line) for (int j = 0; j < TILE; j++) to[i * strides[3] + j] = Format::encode(v[j][i]);
     }

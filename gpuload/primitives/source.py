@@ -182,9 +182,11 @@ def _only_copies(node: Any) -> bool:
     return node.name not in ("Map", "Paint", "Zip") and not node.costly and all(map(_only_copies, node.fields.values()))
 
 
-def store(node: Node, dtype: torch.dtype, channels: int, extent: Array, out: Pointer, strides: Array) -> Struct:
+def store(
+    node: Node, dtype: torch.dtype, channels: int, extent: Array, out: Pointer, strides: Array, transposes: bool = False
+) -> Struct:
     """The sink that writes `node` to `out`."""
-    static = FORMATS[dtype], value_type(dtype, node)
+    static = FORMATS[dtype], value_type(dtype, node), str(transposes).lower()
     return Struct(
         "Store", *static, shape=i32(extent), channels=i32(channels), strides=i64(strides), out=out, inner=node
     )

@@ -266,7 +266,7 @@ class Volume:
         node, extent, order = self.in_memory_order()
         if order is not None:
             strides = np.concatenate([strides[:1], np.take_along_axis(strides[1:], order, axis=0)])
-        return store(node, dtype or self.dtype, self.channels, extent, out, strides), extent
+        return store(node, dtype or self.dtype, self.channels, extent, out, strides, order is not None), extent
 
     def stored(self, row_major_order: bool = False) -> Volume:
         """Evaluated into working memory, in the rows of the mask."""
@@ -283,7 +283,16 @@ class Volume:
 
     def cheap(self) -> Volume:
         """Fit to be read more than once."""
-        return self.stored() if self.active.costly else self
+        node = self.active
+        if not isinstance(node, Struct) or not node.costly:
+            return self
+        if node.name != "Choice" or node["otherwise"].costly:
+            return self.stored()
+        with self.scope.only(spread(node["on"] != 0, (self.scope.count,))):  # the other rows are cheap already
+            chosen = replace(self, node=node["chosen"]).stored().active
+        return self.becomes(
+            Struct("Choice", on=node["on"], chosen=chosen, otherwise=node["otherwise"]), steps=frozenset()
+        )
 
     def take(self, rows: Array, scope: Scope) -> Volume:
         fastest = None if self.fastest is None else take(self.fastest, rows)
