@@ -1,149 +1,44 @@
-"""Other ways in, and inputs that nothing was tuned to. On each, gpuload must be no slower than MONAI."""
+"""The loader on inputs that nothing was tuned to: from each tier, and through `wrap`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from contextlib import closing
 
 import monai.data
-import monai.transforms
-import numpy as np
 import pytest
-import torch
 
 import gpuload
-import gpuload.transforms
-from benchmarks import recipes, synthetic
+from benchmarks.cases import CASES, NO_SLOWER, monais, ours
 from benchmarks.machine import CORES, DEVICE
-from benchmarks.recipes import BOTH, MODES
-from benchmarks.scoreboard import Beats, Row
+from benchmarks.scoreboard import Row
 from benchmarks.timing import OnDevice
-from benchmarks.workloads import CT_CROP
 
-NO_SLOWER = (Beats("MONAI", 1),)
-
-
-@cache
-def arrays(count, shape, classes=2):
-    """Images with labels of `classes` slabs."""
-    random = np.random.default_rng(0)
-    label = np.broadcast_to(np.arange(shape[1]) * classes // shape[1], (1, *shape[2:], shape[1]))
-    label = np.ascontiguousarray(np.moveaxis(label, -1, 1), np.float32)
-    return [{"image": random.random(shape, np.float32), "label": label} for _ in range(count)]
+EVERY_WAY = ["odd patch, 4 channels", "105 classes", "10 samples, batch 1", "batch 1024", "2D slices", "whole volumes"]
+WAYS = ["VRAM", "host", "wrap", "disk", "no cache"]
+RUNS = [(name, way) for name in CASES for way in (WAYS if name in EVERY_WAY else WAYS[:1])]
+# One CacheDataset of MONAI's stands beside all of these.
+IN_MEMORY = ("VRAM", "host", "wrap")
 
 
-def augment(T, patch):
-    return [
-        T.RandSpatialCropd(BOTH, patch),
-        T.RandFlipd(BOTH, 0.5, 0),
-        T.RandRotated(BOTH, range_x=0.3, prob=0.5, mode=MODES),
-        T.RandScaleIntensityd("image", 0.1, 0.5),
-    ]
+def row(name, way):
+    return Row(f"{name}, {way}" if name in EVERY_WAY else name, "ms", NO_SLOWER)
 
 
-@dataclass(frozen=True)
-class Case:
-    samples: Callable[[], list]
-    steps: Callable
-    batch_size: int = 2
-    caching: dict = field(default_factory=dict)
-
-
-def scans():
-    return synthetic.ct_scans(4)
-
-
-def ct_crop(T):
-    return CT_CROP.recipe(T).transforms
-
-
-LOADERS = {
-    "odd patch, 4 channels": Case(lambda: arrays(8, (4, 90, 101, 77)), lambda T: augment(T, (67, 53, 29))),
-    "105 classes": Case(
-        lambda: arrays(4, (1, 210, 128, 128), 105),
-        lambda T: [
-            T.ClassesToIndicesd("label", num_classes=105),
-            T.RandCropByLabelClassesd(
-                BOTH, "label", 64, num_classes=105, num_samples=2, indices_key="label_cls_indices"
-            ),
-        ],
-    ),
-    "1 class": Case(
-        lambda: arrays(4, (1, 128, 128, 128), 1),
-        lambda T: [T.RandCropByLabelClassesd(BOTH, "label", 64, num_classes=1, num_samples=2)],
-    ),
-    "10 samples, batch 1": Case(lambda: arrays(10, (1, 40, 40, 40)), lambda T: augment(T, 32), 1),
-    "batch 1024": Case(lambda: arrays(2048, (1, 32, 32)), lambda T: augment(T, 28), 1024),
-    "100,000 samples": Case(lambda: arrays(100_000, (1, 8, 8)), lambda T: [T.RandFlipd(BOTH, 0.5)], 512),
-    "2D slices": Case(lambda: arrays(64, (1, 512, 512)), lambda T: augment(T, 448), 16),
-    "512x512x600": Case(lambda: arrays(2, (1, 512, 512, 600)), lambda T: augment(T, 128)),
-    "whole volumes": Case(scans, recipes.ct_head, 1),
-    "half of the samples cached": Case(scans, ct_crop, caching={"cache_rate": 0.5}),
-    "nothing cached": Case(scans, ct_crop, caching={"cache_rate": 0}),
-    "an own step in the tail": Case(
-        lambda: arrays(8, (1, 96, 96, 96)),
-        lambda T: [T.RandSpatialCropd(BOTH, 64), T.Lambdad("image", torch.tanh), T.RandFlipd(BOTH, 0.5)],
-    ),
-}
-
-
-def dataset_of(library, case, is_indexed=False):
-    if library == "gpuload":
-        options = {"device": DEVICE, "vram_budget": "40%"}
-        return gpuload.CacheDataset(
-            case.samples(), case.steps(gpuload.transforms), progress=False, **options, **case.caching
-        )
-    options = {"num_workers": CORES, "copy_cache": is_indexed}  # a batch is a copy anyway
-    return monai.data.CacheDataset(
-        case.samples(), case.steps(monai.transforms), progress=False, **options, **case.caching
-    )
-
-
-@pytest.mark.parametrize("contender", ["gpuload", f"MONAI: {CORES} workers", "MONAI: no workers"])
-@pytest.mark.parametrize("name", LOADERS)
-def test_loader(name, contender, stopwatch):
-    case = LOADERS[name]
-    dataset, batching = dataset_of(contender, case), {"batch_size": case.batch_size, "shuffle": True}
-    if contender == "gpuload":
-        loader = gpuload.DataLoader(dataset, **batching, persistent_workers=True)
+@pytest.mark.parametrize(("name", "way"), RUNS)
+def test_gpuload(name, way, stopwatch, tmp_path):
+    case = CASES[name]
+    if way == "wrap":
+        original = monai.data.DataLoader(monais(case, "no cache"), batch_size=case.batch_size, shuffle=True)
+        loader = gpuload.wrap(original, vram_budget="40%", device=DEVICE)
     else:
-        workers = {} if "no workers" in contender else {"num_workers": CORES, "persistent_workers": True}
-        loader = OnDevice(monai.data.DataLoader(dataset, **batching, **workers))
-    stopwatch.per_batch([Row(name, "ms", NO_SLOWER)], contender, loader)
+        loader = gpuload.DataLoader(ours(case, way, tmp_path), case.batch_size, shuffle=True, persistent_workers=True)
+    with closing(loader):
+        stopwatch.per_batch([row(name, way)], "gpuload", loader)
 
 
-@pytest.mark.parametrize("library", ["gpuload", "MONAI"])
-@pytest.mark.parametrize("name", ["10 samples, batch 1", "batch 1024", "odd patch, 4 channels", "whole volumes"])
-def test_indexing(name, library, stopwatch):
-    dataset = dataset_of(library, LOADERS[name], is_indexed=True)
-    shape = "x".join(map(str, dataset[0]["image"].shape))
-    row = Row(f"dataset[i], {shape}", "ms", NO_SLOWER)
-    stopwatch.per_batch([row], library, Calls(lambda: dataset[0]))
-
-
-class Calls:
-    def __init__(self, work):
-        self.work = work
-
-    def __len__(self):
-        return 8
-
-    def __iter__(self):
-        return (self.work() for _ in range(len(self)))
-
-
-ALONE = {
-    "Flip": lambda T: T.Flip(0),
-    "NormalizeIntensity": lambda T: T.NormalizeIntensity(),
-    "GaussianSmooth": lambda T: T.GaussianSmooth(1.0),
-    "RandAffine": lambda T: T.RandAffine(1, rotate_range=0.3),
-}
-
-
-@pytest.mark.parametrize("library", ["gpuload", "MONAI"])
-@pytest.mark.parametrize("shape", [(1, 64, 64), (1, 160, 160, 160)], ids=["small", "large"])
-@pytest.mark.parametrize("name", ALONE)
-def test_a_transform_on_its_own(name, shape, library, stopwatch):
-    transform = ALONE[name](gpuload.transforms if library == "gpuload" else monai.transforms)
-    image = torch.rand(shape, device=DEVICE)
-    row = Row(f"{name} on its own, {'x'.join(map(str, shape))}", "ms", NO_SLOWER)
-    stopwatch.per_batch([row], library, Calls(lambda: transform(image)))
+@pytest.mark.parametrize("workers", [CORES, 0])
+@pytest.mark.parametrize(("name", "tier"), [run for run in RUNS if run[1] not in IN_MEMORY[1:]])
+def test_monai(name, tier, workers, stopwatch, tmp_path):
+    case = CASES[name]
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = monai.data.DataLoader(monais(case, tier, tmp_path), batch_size=case.batch_size, shuffle=True, **options)
+    rows = [row(name, way) for way in (IN_MEMORY if tier == "VRAM" else [tier])]
+    stopwatch.per_batch(rows, f"MONAI: {workers} workers", OnDevice(loader))

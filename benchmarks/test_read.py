@@ -14,6 +14,8 @@ from monai.transforms import LoadImage
 from PIL import Image
 from pydicom import uid
 
+from benchmarks.scoreboard import Beats, Row
+from benchmarks.timing import Calls
 from gpuload.io import read
 from tests.io.writers import write_itk, write_nifti, write_series
 
@@ -78,17 +80,19 @@ def read_float32(path):
     return read(path).array.astype(np.float32, copy=False)
 
 
-def test_gpuload(benchmark, path):
-    benchmark.group = f"read {path.name}"
-    benchmark(read_float32, path)
+def row(path):
+    return Row(f"read {path.name}", "ms", (Beats("MONAI", 2 if path.name.startswith(("ct.nii.gz", "dicom")) else 1),))
 
 
-def test_monai(benchmark, path):
+def test_gpuload(stopwatch, path):
+    stopwatch.per_batch([row(path)], "gpuload", Calls(lambda: read_float32(path)))
+
+
+def test_monai(stopwatch, path):
     if not HAS_ITK and path.name in ("ct.mha", "dicom-jpeg-lossless"):
         pytest.skip("MONAI reads this with itk, which is not installed")
     # Left to itself, LoadImage tries other readers on these first, and fails or loses time.
     reader = {".mgz": "NibabelReader", ".tif": "PILReader"}.get(path.suffix)
     load = LoadImage(reader, ensure_channel_first=True)
     np.testing.assert_array_equal(load(path).numpy(), read_float32(path))
-    benchmark.group = f"read {path.name}"
-    benchmark(load, path)
+    stopwatch.per_batch([row(path)], "MONAI", Calls(lambda: load(path)))

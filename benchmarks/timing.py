@@ -82,6 +82,19 @@ class OnDevice:
         return (map_tensors(batch, lambda tensor: tensor.to(DEVICE, non_blocking=True)) for batch in self.loader)
 
 
+class Calls:
+    """A function as a loader, where each call is a batch."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work = work
+
+    def __len__(self) -> int:
+        return 8
+
+    def __iter__(self):
+        return (self.work() for _ in range(len(self)))
+
+
 def _steps(loader, epochs: int) -> Iterator[None]:
     """Takes one `next` per batch. It runs a batch ahead, so that the last one ends the epoch and synchronises."""
     for _batch in islice(chain.from_iterable(repeat(loader, epochs)), 1, None):
