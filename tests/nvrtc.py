@@ -6,7 +6,8 @@ import platformdirs
 
 from gpuload.backend.cuda import NVRTC_OPTIONS
 
-_OPTIONS = [option.encode() for option in (*NVRTC_OPTIONS, "-ftz=true", "-arch=sm_90")]
+_ADDED_BY_CUPY = ("-ftz=true", "-arch=sm_90", "--device-as-default-execution-space")
+_OPTIONS = [option.encode() for option in (*NVRTC_OPTIONS, *_ADDED_BY_CUPY)]
 
 
 def compile_errors(source):

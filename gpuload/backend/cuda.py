@@ -36,6 +36,8 @@ def launch_shape(entry: str, x: int, y: int, z: int) -> tuple[tuple[int, int], D
     runs = -(-z // _RUN)
     along_x = min(4, 1 << (x - 1).bit_length())
     along_z = min(8 if y > 1 else 128 // along_x, 1 << (runs - 1).bit_length())
+    if x > along_x * _GRID_LIMIT:
+        raise ValueError(f"on a GPU, the first of three axes may have {along_x * _GRID_LIMIT} voxels at most, got {x}")
     along_y = 128 // (along_z * along_x)
     return (-(-runs // along_z) * -(-y // along_y), -(-x // along_x)), (along_z, along_y, along_x)
 

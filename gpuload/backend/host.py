@@ -54,7 +54,9 @@ class _Spares:
                     self._free.remove(memory)
                     break
         else:
-            memory = anonymous_memory(rounded_up(size, _HUGE_PAGE))
+            memory = anonymous_memory(size)
+        if (kept := rounded_up(size + size // 8, mmap.PAGESIZE)) < len(memory):  # the caller may keep it for good
+            memory.madvise(mmap.MADV_DONTNEED, kept)
         array = np.frombuffer(memory, np.uint8, size)
         if len(memory) <= _LARGEST_SPARE:
             weakref.finalize(array, self._free.append, memory).atexit = False

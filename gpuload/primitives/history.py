@@ -169,7 +169,7 @@ class Moved(History):
             *rest, first = earlier
             merged = first.voxel_map @ self.maps[row], first.details | details
             return (*rest, Record(self.position, first.applied or applied, first.input_shape, after, *merged))
-        return (*earlier, Record(self.position, applied, before, after, self.maps[row], details))
+        return (*earlier, Record(self.position, applied, before, after, self.maps[row].copy(), details))
 
 
 class Repeated(History):
@@ -179,7 +179,7 @@ class Repeated(History):
         self._start, self._moves = start, moves
 
     def _affines(self) -> Array:
-        affines = self._start.affine[None]
+        affines = np.array([self._start.affine])
         for move, row in self._moves:
             affines = affines if move.voxel_map is None else affines @ move.maps[row]
         return affines

@@ -74,7 +74,7 @@ def meta_of(value: Any, shape: Sequence[int], name: str) -> Meta:
     affine = getattr(value, "affine", None)
     if affine is None:
         return Meta(name, tuple(shape), None, IDENTITY)
-    given = np.asarray(affine.cpu() if isinstance(affine, torch.Tensor) else affine, np.float64)
+    given = np.asarray(affine.cpu() if isinstance(affine, torch.Tensor) else affine, np.float64).copy()
     if given.shape != (4, 4):
         affine, given = given, np.eye(4)
         given[: len(affine) - 1, [*range(len(affine) - 1), 3]] = affine[:-1]

@@ -126,7 +126,7 @@ def layout_of(sample: Sample) -> Hashable:
     form, values = unpacked(sample.item)
     layout: list[Hashable] = [form, *values, *((key, known.traits) for key, known in sample.known.items())]
     for value in values.values():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             layout.append((value.shape, value.stride(), value.dtype, value.device))
         else:
             is_array = isinstance(value, np.ndarray)

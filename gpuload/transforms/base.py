@@ -134,7 +134,7 @@ class ArrayTransform(Transform):
         return volume.dtype if dtype is None else as_dtype(dtype)
 
     def other_written_keys(self, key: Key) -> Sequence[Key]:
-        """What its dict form adds, removes or consults beside `key`."""
+        """What its dict form adds, removes or consults beside `key`. The disk cache ignores any other plain value."""
         return ()
 
     def paths_in(self, values: Mapping[Key, Any], key: Key) -> list[Any]:

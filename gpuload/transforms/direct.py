@@ -20,7 +20,7 @@ from gpuload.primitives.volume import Setting
 
 _MOST_PLANS = 256
 _CONSTANTS = (type(None), str, int, float, np.generic, slice, Enum, type, np.dtype, torch.dtype, torch.device)
-_UNCHANGING: WeakKeyDictionary[Step, bool] = WeakKeyDictionary()
+_LISTS: WeakKeyDictionary[Step, list[Any] | None] = WeakKeyDictionary()
 
 
 def torch_seed(generator: torch.Generator | None = None) -> int:
@@ -38,13 +38,20 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if isinstance(value, list | tuple) else isinstance(value, _CONSTANTS)
 
 
-def _never_changes(step: Any) -> bool:
-    """A subclass of the user's, a function or an array might, from one call to the next."""
+def _lists_in(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return [found for entry in value for found in _lists_in(entry)]
+    return [value] if isinstance(value, list) else []
+
+
+def _state(step: Any) -> str | None:
+    """What may change from call to call: the lists among its arguments. None if an array or the user's code may."""
     if not type(step).__module__.startswith("gpuload.transforms.") or not step.lowers:
-        return False
-    if step not in _UNCHANGING:
-        _UNCHANGING[step] = step.preparation() is None and _is_constant(list(step.arguments.values()))
-    return _UNCHANGING[step]
+        return None
+    if step not in _LISTS:
+        given = tuple(step.arguments.values())
+        _LISTS[step] = _lists_in(given) if step.preparation() is None and _is_constant(given) else None
+    return None if (lists := _LISTS[step]) is None else repr(lists)
 
 
 def _setting(steps: Sequence[Placed], device: Device) -> Setting:
@@ -53,7 +60,7 @@ def _setting(steps: Sequence[Placed], device: Device) -> Setting:
 
 
 @lru_cache(_MOST_PLANS)
-def _replayer(steps: tuple[Placed, ...], device: Device, _stream: int, _layout: Hashable) -> Replayer:
+def _replayer(steps: tuple[Placed, ...], device: Device, *_assumed: Hashable) -> Replayer:
     return Replayer(steps, _setting(steps, device))
 
 
@@ -66,8 +73,8 @@ def call(steps: Sequence[Placed], items: Sequence[Any], generator: torch.Generat
     is_random = not all(placed.step.is_cacheable for placed in steps)
     seeds = [torch_seed(generator) if is_random else 0 for _ in items]
     samples = [Sample(item, i, i, seeds[i], seeds[i], tags_in(item)) for i, item in enumerate(items)]
-    if len(samples) == 1 and all(_never_changes(placed.step) for placed in steps):
-        replayer = _replayer(tuple(steps), device, id(device.stream()), layout_of(samples[0]))
+    if len(samples) == 1 and None not in (states := [_state(placed.step) for placed in steps]):
+        replayer = _replayer(tuple(steps), device, id(device.stream()), layout_of(samples[0]), *states)
         coming: Callable[[int], list[int]] = partial(_coming_seeds, generator) if is_random else lambda _: []
         if (results := replayer.run(samples[0], coming)) is not None:
             return results

@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -133,6 +134,21 @@ def test_host_memory_is_used_again_only_once_nothing_views_it():
     assert second.data_ptr() != address
     del view
     assert host.empty(shape, torch.int32).data_ptr() == address
+
+
+def test_a_small_result_does_not_keep_a_large_ones_memory():
+    host, process, kept = get_device("cpu"), psutil.Process(), []
+    host.settle()
+    before = process.memory_info().rss
+    for _ in range(8):
+        host.empty(60 << 20, torch.uint8).fill_(1)
+        kept.append(host.empty(16 << 20, torch.uint8))
+    assert process.memory_info().rss - before < 2 * sum(tensor.nbytes for tensor in kept)
+
+
+def test_a_first_axis_too_long_for_a_grid_is_refused():
+    with pytest.raises(ValueError, match="first of three axes"):
+        cuda.launch_shape("sweep", 300_000, 2, 2)
 
 
 def test_more_rows_than_a_grid_holds():

@@ -207,6 +207,13 @@ def test_a_changed_file_in_a_folder_that_an_own_step_reads_is_rebuilt(tmp_path, 
     assert run() == ([1, 7], 2)
 
 
+def test_crops_of_one_scan_at_listed_places_are_entries_of_their_own(files, folder):
+    steps = [T.LoadImaged("image", ensure_channel_first=True), T.SpatialCropd("image", roi_center="at", roi_size=2)]
+    for places in ((1, 3, 5), (2, 3, 9)):
+        data = [{"image": files[0]["image"], "at": [place] * 3} for place in places]
+        assert_identical(epochs(gpuload.PersistentDataset(data, steps, folder)), epochs(gpuload.Dataset(data, steps)))
+
+
 def test_a_changed_array_is_rebuilt(folder):
     arrays = [volume((1, 5, 5), seed) for seed in range(3)]
     decoded_by(arrays, [T.ScaleIntensity()], folder)

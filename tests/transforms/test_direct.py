@@ -128,6 +128,23 @@ def test_arrays_among_the_arguments_and_own_subclasses_may_change():
     assert [float(step(ones).mean()) for step in recipe] == [-4, 3]
 
 
+def test_a_list_among_the_arguments_may_change():
+    size, image = [8, 8], torch.zeros(1, 16, 16)
+    crop = T.CenterSpatialCrop(size)
+    assert crop(image).shape == (1, 8, 8)
+    size[0] = 4
+    assert crop(image).shape == (1, 4, 8)
+
+
+def test_metadata_shares_nothing_with_the_input_or_the_plan():
+    image, flip = meta_tensor(volume((1, 16, 16))), T.Flip(0)
+    shifted = T.ShiftIntensity(1)(image)
+    gpuload.metadata(flip(image)).records[0].voxel_map[:] = 0
+    assert flip(image).affine[0, 3] == 15
+    image.affine[0, 0] = 5
+    assert gpuload.metadata(shifted).affine[0, 0] == gpuload.metadata(shifted).original_affine[0, 0] == 1
+
+
 def test_values_that_a_step_reads_are_read_every_time():
     image = torch.arange(8.0).reshape(1, 8, 1)
     crop = T.SpatialCropd("image", roi_start="start", roi_end="end")
@@ -139,6 +156,12 @@ def test_values_that_a_step_reads_are_read_every_time():
     one_hot(image)
     with pytest.raises(gpuload.DataError, match="classes run from 1 to 8"):
         one_hot(image + 1)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_value_passes():
+    result = T.Flipd("image", 0)({"image": torch.zeros(1, 2, 2), "graph": torch.eye(3).to_sparse_csr()})
+    assert torch.equal(result["graph"].to_dense(), torch.eye(3))
 
 
 def test_a_plan_keeps_no_image():

@@ -64,6 +64,9 @@ class SpatialCrop(ArrayTransform):
             whole_numbers(name, entries)
         require(len({*map(len, fixed.values())} - {1}) <= 1, f"{' and '.join(given)} differ in length")
 
+    def other_written_keys(self, key: Key) -> Sequence[Key]:
+        return [value for value in self._given().values() if isinstance(value, str)]
+
     def _box(self, trace: Trace, volume: Volume) -> tuple[Array, Array]:
         """The start and end on the first few axes."""
         if self.roi_slices is not None:
