@@ -49,3 +49,7 @@ if __name__ == "__main__":
     fitter = trainer(options.folder, devices=options.devices, max_epochs=5)
     fitter.fit(model, training, validation, ckpt_path=options.resume)
     fitter.print(f"validation loss {fitter.validate(model, validation, verbose=False)[0]['loss']:.3f}")
+
+    # On the CPU, Lightning leaves the process group's threads running, and they can abort Python as it exits.
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
