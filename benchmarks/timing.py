@@ -59,6 +59,7 @@ class Stopwatch:
         epoch_seconds = _epoch_seconds(loader)
         wanted = max(_BATCHES / len(loader), _MIN_SECONDS / epoch_seconds)
         epochs = max(2, math.ceil(min(wanted, _MAX_SECONDS / epoch_seconds)))
+        gc.collect()  # or what earlier benchmarks left would be charged to this one
         self._time(rows, contender, partial(next, _steps(loader, epochs), None), iterations=epochs * len(loader))
 
     def _time(self, rows: list[Row], contender: str, work: Callable[[], object], **repeats) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Slab, Structure, Tier
-from gpuload.core.dtypes import DTYPES
+from gpuload.core.dtypes import DTYPES, WIDE
 from gpuload.core.sizes import aligned
 from gpuload.primitives import pointwise
 from gpuload.primitives.history import Provenance
@@ -30,12 +30,14 @@ class Settle(Step):
     """Makes every image a checked volume, and chooses its format.
 
     `guarded` are the keys that may hold no NaN (None for all); if the tail `may_mend` them, they are only marked.
+    The `indexed` keys will be read in row-major order, for the centres of crops.
     """
 
     guarded: frozenset[Key] | None
     may_mend: bool
     takes_arrays: bool
     halves: bool
+    indexed: frozenset[Key]
 
     @property
     def name(self) -> str:
@@ -51,7 +53,9 @@ class Settle(Step):
 
     def _settled(self, volume: Volume) -> tuple[Volume, Array]:
         transposed = volume.fastest is not None and (volume.fastest != 2).any()
-        if transposed or not isinstance(volume.node, Source):
+        # A cheap expression is evaluated again to be packed. A wide one would lose digits on its way to a narrow type.
+        is_worth_storing = volume.node.costly or volume.dtype in WIDE or volume.key in self.indexed
+        if is_worth_storing and (transposed or not isinstance(volume.node, Source)):
             volume = volume.stored(row_major_order=True).but(deliver=volume.traits.deliver)
         formats = np.full(volume.scope.count, DTYPES.index(volume.dtype))
         if volume.dtype.itemsize == 1:

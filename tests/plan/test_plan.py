@@ -95,10 +95,10 @@ def test_the_printed_plan_shows_stages_fusion_and_the_cache(files, device):
 
 
 def test_a_pass_that_repeats_is_printed_once(files):
-    recipe = T.Compose([T.LoadImaged(BOTH, ensure_channel_first=True), T.SpatialPadd(BOTH, 32)])
+    recipe = T.Compose([T.LoadImaged(BOTH, ensure_channel_first=True), T.Zoomd(BOTH, 1.2)])
     lines = str(gpuload.CacheDataset(files, recipe, progress=False, device="cpu").plan).splitlines()
     stores = [" ".join(line.split()) for line in lines if "store" in line]
-    assert stores == ["cpu store (fused) LoadImaged + SpatialPadd x2"]
+    assert stores == ["cpu store (fused) LoadImaged + Zoomd x2"]
 
 
 def test_own_steps_of_the_head_are_printed_where_they_run(files):

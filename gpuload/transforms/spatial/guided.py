@@ -43,6 +43,10 @@ class _BuildIndex(Step):
         drawn_only = ("spatial_size", "num_samples", "pos", "neg", "allow_smaller", "lazy")
         return {name: value for name, value in self.crop.arguments.items() if name not in drawn_only}
 
+    def label_keys(self) -> frozenset[Key]:
+        """With the other images that decide the centres."""
+        return self.crop.guide_keys() or frozenset()
+
     def lower(self, trace: Trace) -> None:
         grid = self.crop.grid(trace)
         classes, count = self.crop.classes(trace, grid)
