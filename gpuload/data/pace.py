@@ -50,7 +50,7 @@ def require_gain(source: Source, dataset: CacheDataset, workers: int, collate: C
     repeated = in_head * (uncached > 0) + in_tail
     if not (repeated or collate):
         return
-    fallbacks = [f"{step.name}: {step.fallback}" for _, step, _ in split.steps if step.fallback]
+    fallbacks = dataset.plan.fallbacks
     if len(repeated) == len(split.steps) and (uncached == 1 or not in_head) and repeated and not source.filled:
         raise KeepWorkers(f"all of its steps run in Python, from {repeated[0].name} on{_fix(repeated[0])}", fallbacks)
 

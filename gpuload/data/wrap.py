@@ -138,8 +138,7 @@ class _Wrapped(DataLoader):
     def _request(self) -> Request:
         # A ThreadDataLoader works beside the loop even with no workers.
         workers = max(self.num_workers, int(adapters.is_plain_thread_loader(self.original)))
-        request = super()._request()
-        return dataclasses.replace(request, workers=workers, is_steered=self._is_steered)
+        return dataclasses.replace(super()._request(), workers=workers, is_steered=self._is_steered)
 
     def _start(self) -> Route:
         if self._may_lack_shard:

@@ -20,9 +20,17 @@ from gpuload.core.errors import DataError
 from gpuload.core.memory import ram
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
-from gpuload.primitives.items import Key, Sample, unpacked
+from gpuload.primitives.items import Sample, unpacked
 from gpuload.primitives.program import NeedsReadBack, Note, Program
-from gpuload.primitives.steps import Placed, borrowed, keys_written, lower, lower_in_groups, trace_samples
+from gpuload.primitives.steps import (
+    Placed,
+    borrowed,
+    keys_written,
+    label_keys_of,
+    lower,
+    lower_in_groups,
+    trace_samples,
+)
 from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.trace import Trace
@@ -72,7 +80,7 @@ class Head:
             may_mend=any(placed.step.may_mend_nan() for placed in split.tail),
             takes_arrays=bool(split.head or split.planned or not split.tail),
             halves=halves,
-            indexed=frozenset[Key]().union(*(placed.step.label_keys() for placed in split.indexers)),
+            indexed=label_keys_of(split.indexers),
         )
         self._preparations = [
             work for placed in split.loaders if placed in split.head and (work := placed.step.preparation())

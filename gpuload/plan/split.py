@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from gpuload.primitives.items import Key
-from gpuload.primitives.steps import Placed, keys_written, segments
+from gpuload.primitives.steps import Placed, keys_written, label_keys_of, segments
 from gpuload.transforms.compose import Compose
 from gpuload.transforms.own import OwnStep
 
@@ -53,7 +53,7 @@ class Split:
 
     @property
     def label_keys(self) -> frozenset[Key]:
-        return frozenset[Key]().union(*(placed.step.label_keys() for placed in self.steps))
+        return label_keys_of(self.steps)
 
     @cached_property
     def loaders(self) -> list[Placed]:

@@ -123,10 +123,8 @@ def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None
         shapes, strides = np.array([arrays[0].shape, arrays[0].stride()])[..., None]
         source, history = _source_at(Pointer(awaited.buffer, i64(0), i64(1)), shapes, strides, dtype), awaited.start
     else:
-        source, rows = (
-            _source(arrays, dtype, scope.setting.device.place),
-            zip(values, arrays, known, names, strict=True),
-        )
+        source = _source(arrays, dtype, scope.setting.device.place)
+        rows = zip(values, arrays, known, names, strict=True)
         history = Start([k.meta if k else meta_of(value, voxels.shape[1:], name) for value, voxels, k, name in rows])
     suspect = any(k and k.traits.suspect for k in known)
     traits = Traits(dtype, channels, ndim, layout, deliver, tracked, suspect, loaded_as)

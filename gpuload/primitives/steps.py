@@ -103,6 +103,10 @@ def keys_written(steps: Iterable[Placed]) -> frozenset[Key] | None:
     return None if None in each else frozenset().union(*each)  # type: ignore[arg-type]
 
 
+def label_keys_of(steps: Iterable[Placed]) -> frozenset[Key]:
+    return frozenset[Key]().union(*(placed.step.label_keys() for placed in steps))
+
+
 def segments(steps: Sequence[Placed]) -> list[list[Placed]]:
     """Runs of steps that lower into one trace, and each other step alone."""
     found: list[list[Placed]] = []

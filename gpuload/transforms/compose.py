@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuload.core.draws import Draws
 from gpuload.primitives.items import Key, Sample
-from gpuload.primitives.steps import Placed, keys_written, lower, run_samples
+from gpuload.primitives.steps import Placed, keys_written, label_keys_of, lower, run_samples
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Setting
@@ -125,7 +125,7 @@ class _Branching(Compose):
         return keys_written(self._inner())
 
     def label_keys(self) -> frozenset[Key]:
-        return frozenset[Key]().union(*(step.label_keys() for _, step, _ in self._inner()))
+        return label_keys_of(self._inner())
 
     def may_mend_nan(self) -> bool:
         return any(step.may_mend_nan() for _, step, _ in self._inner())

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from gpuload.backend import Device, get_device
-from gpuload.primitives.items import Key, Sample, unpacked
+from gpuload.primitives.items import Sample, unpacked
 from gpuload.primitives.replay import Replayer, layout_of
-from gpuload.primitives.steps import Placed, Step, borrowed, run_samples
+from gpuload.primitives.steps import Placed, Step, borrowed, label_keys_of, run_samples
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.volume import Setting
 
@@ -55,8 +55,7 @@ def _state(step: Any) -> str | None:
 
 
 def _setting(steps: Sequence[Placed], device: Device) -> Setting:
-    labels = frozenset[Key]().union(*(placed.step.label_keys() for placed in steps))
-    return Setting(device, lambda _: "the input", labels, guards_values=False, is_direct=True)
+    return Setting(device, lambda _: "the input", label_keys_of(steps), guards_values=False, is_direct=True)
 
 
 @lru_cache(_MOST_PLANS)
