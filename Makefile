@@ -32,4 +32,6 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.run
 	$(INSTALL) ".[dev,$(call EXTRA,nvrtc)]"
+	@# nnU-Net pulls in a torchvision that it never uses, and that breaks Lightning's import beside a CPU-only torch.
+	$(BIN)/python -m pip uninstall --quiet --yes torchvision
 	touch $@

@@ -3,19 +3,19 @@
 from gpuload import transforms
 from gpuload.core.errors import DataError, SetupError
 from gpuload.core.image import Image
-from gpuload.data.collate import list_data_collate, pad_list_data_collate
-from gpuload.data.dataset import CacheDataset, Dataset
-from gpuload.data.loader import DataLoader
-from gpuload.data.partition import partition_dataset
-from gpuload.data.persistent import LMDBDataset, PersistentDataset
-from gpuload.data.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
-from gpuload.data.restore import restore
-from gpuload.data.seeding import set_determinism
-from gpuload.data.verify import verify
-from gpuload.data.wrap import wrap
+from gpuload.datasets.dataset import CacheDataset, Dataset
+from gpuload.datasets.partition import partition_dataset
+from gpuload.datasets.persistent import LMDBDataset, PersistentDataset
+from gpuload.datasets.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
 from gpuload.io import datalist, load_decathlon_datalist, read
+from gpuload.loader.collate import list_data_collate, pad_list_data_collate
+from gpuload.loader.loader import DataLoader
+from gpuload.loader.seeding import set_determinism
+from gpuload.loader.wrap import wrap
 from gpuload.primitives.tags import metadata
 from gpuload.profiling import profile
+from gpuload.tools.restore import restore
+from gpuload.tools.verify import verify
 from gpuload.transforms.own import batched, deterministic
 
 __all__ = [

@@ -91,7 +91,7 @@ class CudaDevice(Device):
         self._index = index
         with self._current():
             self._cupy = _import_cupy()
-        self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "stage", "keep")}  # type: ignore[no-untyped-call]
+        self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "upload", "cache")}  # type: ignore[no-untyped-call]
         self._streams: dict[int, Any] = {}
 
     def _current(self) -> AbstractContextManager[Any]:
@@ -124,7 +124,7 @@ class CudaDevice(Device):
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
         return Memory(total, min(free + held, allowed), held, torch.cuda.max_memory_reserved(self._index))
 
-    def host_memory(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         """Registered in place, because torch's pinned allocator rounds up to a power of two."""
         runtime = self._cupy.cuda.runtime
         if not runtime.deviceGetAttribute(_CAN_USE_HOST_POINTERS, self._index):  # kernels would fault on the address
@@ -146,14 +146,14 @@ class CudaDevice(Device):
                 torch.cuda.synchronize(self._index)  # a queued kernel may still read it
                 self._cupy.cuda.runtime.hostUnregister(address)
 
-    def lasting_memory(self, size: int) -> torch.Tensor:
+    def allocate_cache(self, size: int) -> torch.Tensor:
         """torch has a pool for each stream. In the one for working memory, a slab would pin a far larger block."""
-        with self._on_side("keep"):
+        with self._on_side("cache"):
             memory = self.empty(size, torch.uint8)
-        self.use([memory])
+        self.record_stream([memory])
         return memory
 
-    def transfer_memory(self, size: int) -> torch.Tensor:
+    def allocate_staging(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def upload(self, values: torch.Tensor) -> torch.Tensor:
@@ -165,24 +165,25 @@ class CudaDevice(Device):
             self._streams[current.cuda_stream] = self._cupy.cuda.Stream.from_external(current)
         return self._streams[current.cuda_stream]
 
-    def aside(self, purpose: Literal["fill", "stage"]) -> AbstractContextManager[Any]:
+    def side_stream(self, purpose: Literal["fill", "upload"]) -> AbstractContextManager[Any]:
         return self._on_side(purpose)
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         return torch.cuda.current_stream(self._index).record_event()
 
-    def use(self, tensors: Iterable[torch.Tensor], after: Any = None) -> None:
+    def wait_event(self, event: Any) -> None:
+        torch.cuda.current_stream(self._index).wait_event(event)
+
+    def record_stream(self, tensors: Iterable[torch.Tensor]) -> None:
         current = torch.cuda.current_stream(self._index)
-        if after is not None:
-            current.wait_event(after)
         for tensor in tensors:
             if tensor.is_cuda:
                 tensor.record_stream(current)
 
-    def wait(self) -> None:
+    def synchronize_stream(self) -> None:
         torch.cuda.current_stream(self._index).synchronize()
 
-    def settle(self) -> None:
+    def synchronize_and_trim(self) -> None:
         with self._current():
             torch.cuda.synchronize(self._index)
             torch.cuda.empty_cache()

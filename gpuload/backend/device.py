@@ -58,17 +58,17 @@ class Device(ABC):
     def memory(self) -> Memory: ...
 
     @abstractmethod
-    def host_memory(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         """Bytes of RAM that kernels can read. Raises MemoryError if they are refused."""
 
-    def lasting_memory(self, size: int) -> torch.Tensor:
+    def allocate_cache(self, size: int) -> torch.Tensor:
         """Bytes on the device that a cache may come to keep."""
         return self.empty(size, torch.uint8)
 
     def empty(self, shape: tuple[int, ...] | int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
-    def transfer_memory(self, size: int) -> torch.Tensor:
+    def allocate_staging(self, size: int) -> torch.Tensor:
         """Short-lived bytes of RAM that move to the device without a wait."""
         return self.empty(size, torch.uint8)
 
@@ -83,19 +83,22 @@ class Device(ABC):
         """The caller's current stream, as kernels take it."""
         return None
 
-    def aside(self, purpose: Literal["fill", "stage"]) -> AbstractContextManager[Any]:
+    def side_stream(self, purpose: Literal["fill", "upload"]) -> AbstractContextManager[Any]:
         """Makes a side stream current, so that work does not queue behind the training step."""
         return nullcontext()
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """The present point of the current stream."""
         return None
 
-    def use(self, tensors: Iterable[torch.Tensor], after: Any = None) -> None:  # noqa: B027
-        """Lets the current stream use tensors of another one, once that has reached the mark `after`."""
+    def wait_event(self, event: Any) -> None:  # noqa: B027
+        """Makes later work on the current stream wait for `event`."""
 
-    def wait(self) -> None:  # noqa: B027
+    def record_stream(self, tensors: Iterable[torch.Tensor]) -> None:  # noqa: B027
+        """Keeps the memory of `tensors` from being reused until the current stream has done its present work."""
+
+    def synchronize_stream(self) -> None:  # noqa: B027
         """Blocks until the current stream is idle."""
 
-    def settle(self) -> None:  # noqa: B027
+    def synchronize_and_trim(self) -> None:  # noqa: B027
         """Blocks until the whole device is idle, and hands unused memory back to the driver."""

@@ -94,13 +94,13 @@ class HostDevice(Device):
             return torch.empty(shape, dtype=dtype, device=self.place)
         return torch.empty(0, dtype=dtype, device=self.place).set_(self._spares.take(size)).resize_(sizes)
 
-    def settle(self) -> None:
+    def synchronize_and_trim(self) -> None:
         self._spares.clear()
 
-    def host_memory(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         return torch.frombuffer(anonymous_memory(size), dtype=torch.uint8)
 
-    lasting_memory = host_memory
+    allocate_cache = allocate_pinned
 
     def memory(self) -> Memory:
         total, available = ram()

@@ -109,7 +109,7 @@ class Entries:
         structure = self.structures[0]
         owners = tuple(slab.memory for slab in set(self.slabs) if slab is not None)
         in_host = self.tiers == Tier.HOST
-        far = in_host if scope.setting.device.is_gpu and in_host.any() else None
+        in_host = in_host if scope.setting.device.is_gpu and in_host.any() else None
         on_disk = bool((self.tiers == Tier.DISK).any())
         values: dict[Key, Volume | Array] = {}
         for index, (key, traits) in enumerate(zip(structure.keys, structure.traits, strict=True)):
@@ -127,7 +127,7 @@ class Entries:
                     traits.channels,
                     extent,
                     owners=owners,
-                    far=far,
+                    in_host=in_host,
                     stored=stored,
                 )
                 values[key] = Volume(scope, source, traits, extent, Start(self.values[:, index]), key)  # type: ignore[arg-type]

@@ -26,17 +26,17 @@ def _formats_key(key: Key) -> Hidden:
 
 
 @dataclass(frozen=True)
-class Settle(Step):
+class CheckResults(Step):
     """Makes every image a checked volume, and chooses its format.
 
-    `guarded` are the keys that may hold no NaN (None for all); if the tail `may_mend` them, they are only marked.
+    `guarded` are the keys that may hold no NaN (None for all); if it `defers_nan_check`, they are only marked.
     The `indexed` keys will be read in row-major order, for the centres of crops.
     """
 
     guarded: frozenset[Key] | None
-    may_mend: bool
+    defers_nan_check: bool
     takes_arrays: bool
-    halves: bool
+    as_float16: bool
     indexed: frozenset[Key]
 
     @property
@@ -49,9 +49,9 @@ class Settle(Step):
         for key, value in list(trace.values.items()):
             has_geometry = key in trace.known and all(trace.known[key])  # which only a volume keeps in the cache
             if isinstance(value, Volume) or ((self.takes_arrays or has_geometry) and all(map(is_image, value))):
-                trace[key], trace[_formats_key(key)] = self._settled(trace.raw(key))
+                trace[key], trace[_formats_key(key)] = self._checked(trace.raw(key))
 
-    def _settled(self, volume: Volume) -> tuple[Volume, Array]:
+    def _checked(self, volume: Volume) -> tuple[Volume, Array]:
         transposed = volume.fastest is not None and (volume.fastest != 2).any()
         # A cheap expression is evaluated again to be packed. A wide one would lose digits on its way to a narrow type.
         is_worth_storing = volume.node.costly or volume.dtype in WIDE or volume.key in self.indexed
@@ -59,12 +59,12 @@ class Settle(Step):
             volume = volume.stored(row_major_order=True).but(deliver=volume.traits.deliver)
         formats = np.full(volume.scope.count, DTYPES.index(volume.dtype))
         if volume.dtype.itemsize == 1:
-            return volume.but(suspect=False), formats
+            return volume.but(may_have_nan=False), formats
         found = audit(volume)
         guarded = self.guarded is None or volume.key in self.guarded
-        if guarded and not self.may_mend:
+        if guarded and not self.defers_nan_check:
             require_finite(volume, found.not_finite)
-        if self.halves and volume.dtype in (torch.float32, torch.float64):
+        if self.as_float16 and volume.dtype in (torch.float32, torch.float64):
             formats[:] = DTYPES.index(torch.float16)
         for narrow in (torch.int16, torch.uint8):
             fits = (
@@ -83,7 +83,7 @@ class Settle(Step):
                     lambda row: f"its value {largest[row]:g} would overflow cache_dtype='float16'. Scale it first.",
                 )
                 volume = pointwise.cast(volume, torch.float16).but(deliver=volume.traits.deliver)
-        return volume.but(suspect=guarded and bool(found.not_finite.any())), formats
+        return volume.but(may_have_nan=guarded and bool(found.not_finite.any())), formats
 
 
 def pack(trace: Trace) -> Entries:
@@ -99,7 +99,7 @@ def pack(trace: Trace) -> Entries:
         sizes[:, index] = aligned(volume.voxels * ITEM_SIZES[chosen[key]])
     offsets = sizes.cumsum().reshape(sizes.shape) - sizes
     bounds = np.append(0, offsets[:, -1])
-    memory = scope.setting.device.lasting_memory(max(int(bounds[-1]), 1))
+    memory = scope.setting.device.allocate_cache(max(int(bounds[-1]), 1))
 
     entries, keys = Entries.blank(scope.count, len(trace.values)), tuple(trace.values)
     for index, key in enumerate(keys):

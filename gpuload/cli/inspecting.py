@@ -16,10 +16,10 @@ import gpuload
 from gpuload.cli.common import Seed, VramBudget, output_file, output_picture, say, usage_errors
 from gpuload.cli.script import Target, blamed_on, loader_from, refusal
 from gpuload.core.errors import DataError
-from gpuload.data.preview import draw_batches
-from gpuload.data.seeding import generators_seeded
+from gpuload.loader.seeding import generators_seeded
 from gpuload.profiling.report import Report, side_by_side
 from gpuload.profiling.timeline import plot_timelines
+from gpuload.tools.preview import draw_batches
 
 
 def profile(

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Keys = NDArray[np.uint64]
+Seeds = NDArray[np.uint64]
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-def derive(keys: ArrayLike, *numbers: ArrayLike) -> Keys:
-    """New keys from old ones and whole numbers, broadcast together. One round of SplitMix64 for each number."""
-    mixed = np.atleast_1d(np.asarray(keys, np.uint64))
+def derive(seeds: ArrayLike, *numbers: ArrayLike) -> Seeds:
+    """New seeds from old ones and whole numbers, broadcast together. One round of SplitMix64 for each number."""
+    mixed = np.atleast_1d(np.asarray(seeds, np.uint64))
     for number in numbers:
         mixed = mixed + (np.atleast_1d(number).astype(np.uint64) + np.uint64(1)) * _GOLDEN_RATIO
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -29,12 +29,12 @@ def derive(keys: ArrayLike, *numbers: ArrayLike) -> Keys:
 class Draws:
     """The random numbers of one step, as (count, rows) arrays. The same `name` always gives the same numbers."""
 
-    keys: Keys
+    seeds: Seeds
     step: tuple[int, ...]
 
-    def bits(self, name: str, count: int = 1) -> Keys:
+    def bits(self, name: str, count: int = 1) -> Seeds:
         stream = zlib.crc32(f"{self.step}{name}".encode()) << 24
-        return derive(self.keys, np.arange(stream, stream + count)[:, None])
+        return derive(self.seeds, np.arange(stream, stream + count)[:, None])
 
     def uniform(self, name: str, low: ArrayLike = 0.0, high: ArrayLike = 1.0, count: int = 1) -> NDArray[np.float64]:
         unit = (self.bits(name, count) >> np.uint64(11)).view(np.int64) * 2.0**-53
@@ -49,6 +49,6 @@ class Draws:
         cumulative = np.cumsum(weights, axis=0)
         return np.asarray((self.uniform(name) * cumulative[-1] >= cumulative[:-1]).sum(axis=0))
 
-    def coin(self, chance: float) -> NDArray[np.bool_] | None:
+    def bernoulli(self, chance: float) -> NDArray[np.bool_] | None:
         """Which rows a step applies to; None where it applies to all for certain."""
         return None if chance >= 1 else self.uniform("coin")[0] < chance

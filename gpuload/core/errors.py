@@ -21,5 +21,9 @@ class DataError(ValueError):
         return f"{' '.join(place)}: {self.cause}" if place else self.cause
 
 
+class DamagedFileError(DataError):
+    """A file is missing, cut short or corrupt. Under `wrap`, this is the only fault that gpuload itself raises."""
+
+
 class SetupError(RuntimeError):
     """Something that gpuload needs is not installed. The message gives the command that mends it."""

@@ -17,7 +17,7 @@ _REMARK = "!"
 Line = tuple[str, str, str]
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     """What one sample showed. If a step of the tail `reads_back` computed values, its notes end there."""
 
     on_gpu: bool
@@ -32,8 +32,8 @@ class Rehearsal(NamedTuple):
 class Plan:
     """Print it to see each stage: where it runs, what is fused, and where the cache sits. That decodes one sample."""
 
-    def __init__(self, split: Split, rehearse: Callable[[], Rehearsal]) -> None:
-        self._split, self._rehearse = split, rehearse
+    def __init__(self, split: Split, dry_run: Callable[[], DryRun]) -> None:
+        self._split, self._dry_run = split, dry_run
 
     @property
     def fallbacks(self) -> list[str]:
@@ -41,17 +41,17 @@ class Plan:
         return [f"{step.name}: {step.fallback}" for _, step, _ in self._split.steps if step.fallback]
 
     @cached_property
-    def _rehearsal(self) -> Rehearsal:
-        return self._rehearse()
+    def _found(self) -> DryRun:
+        return self._dry_run()
 
     @property
     def launches(self) -> int | None:
         """Kernel launches for a batch from VRAM, at most. None if that depends on the values or on your own steps."""
-        return None if self._split.rest or self._rehearsal.reads_back else self._rehearsal.launches
+        return None if self._split.rest or self._found.reads_back else self._found.launches
 
     @property
     def remarks(self) -> list[str]:
-        split, found = self._split, self._rehearsal
+        split, found = self._split, self._found
         notes = [note for note in found.head + found.tail if note.action.startswith(_REMARK)]
         remarks = [f"{self._names(note)}: {note.action[1:]}" for note in notes]
         if split.tail and split.tail[0].step.fallback and split.closing[:1] != split.tail[:1]:
@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def _where(self) -> str:
-        return "gpu" if self._rehearsal.on_gpu else "cpu"
+        return "gpu" if self._found.on_gpu else "cpu"
 
     def _kernel_lines(self, notes: Sequence[Note]) -> list[Line]:
         passes = [(note.action, self._names(note)) for note in notes if not note.action.startswith(_REMARK)]
@@ -85,7 +85,7 @@ class Plan:
 
     def _head_lines(self) -> list[Line]:
         """In the order in which they run. The user's own steps leave no notes, so they are put in by position."""
-        lines, notes = list[Line](), self._rehearsal.head
+        lines, notes = list[Line](), self._found.head
         for placed in self._split.head:
             if placed.step.preparation() is not None:
                 lines.append(("cpu", "decode", placed.step.name))
@@ -96,7 +96,7 @@ class Plan:
         return lines + self._kernel_lines(notes)
 
     def __str__(self) -> str:
-        split, found, head = self._split, self._rehearsal, self._head_lines()
+        split, found, head = self._split, self._found, self._head_lines()
         if found.reads_back:
             tail = [
                 (where, "kernels, read back per batch", names) for where, _, names in self._static_lines(split.planned)

@@ -71,7 +71,7 @@ def class_sizes(counts: Array) -> Array:
 def draw_from_index(index: Index, extent: Array, ratios: Array) -> Array:
     """Centres (3, rows), known to the host. It reads only cached memory, so it never waits for the training step."""
     scope = index.words.scope
-    if scope.setting.rehearsal:
+    if scope.setting.is_dry_run:
         return np.zeros_like(extent)
     _, first, of_row = np.unique(scope.rows.sample, return_index=True, return_inverse=True)
     counts = np.stack(list(index.counts[first]))
@@ -97,7 +97,7 @@ def draw_from_index(index: Index, extent: Array, ratios: Array) -> Array:
 
 def _read_words(words: Volume, at: Array) -> Array:
     device, rows = words.scope.setting.device, words.scope.rows
-    with device.aside("stage"):
+    with device.side_stream("upload"):
         program = Program(device, immediate=True)
         scope = replace(words.scope, program=program, rows=rows._replace(batch=np.zeros_like(rows.batch)))
         picked = geometry.crop(replace(words, scope=scope), at[None], np.ones((1, 1), np.int64))

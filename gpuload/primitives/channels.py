@@ -55,8 +55,8 @@ def concatenate(volumes: Sequence[Volume]) -> Volume:
     dtype = first.dtype if holds(first.dtype, second.dtype) else torch.promote_types(first.dtype, second.dtype)
     node = Struct("Concat", channels=i32(first.channels), inner=first.active, other=second.active)
     joined = first.changed(node=node, steps=first.steps | second.steps | {first.scope.position})
-    suspect = first.traits.suspect or second.traits.suspect
-    return joined.but(channels=first.channels + second.channels, dtype=dtype, suspect=suspect)
+    may_have_nan = first.traits.may_have_nan or second.traits.may_have_nan
+    return joined.but(channels=first.channels + second.channels, dtype=dtype, may_have_nan=may_have_nan)
 
 
 def maximum(volume: Volume, position: bool = False) -> Volume:
@@ -80,7 +80,7 @@ def rearranged(volume: Volume, axes: Sequence[int | None], layout: Layout = "fir
         return volume.but(layout=layout)
 
     source = volume.node
-    if not isinstance(source, Source) or source.far is not None or source.stored is not None:
+    if not isinstance(source, Source) or source.in_host is not None or source.stored is not None:
         source = volume.stored().node
     assert isinstance(source, Source)
     rows = volume.scope.count

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from gpuload.primitives import pointwise
-from gpuload.primitives.reduce import sound
+from gpuload.primitives.reduce import assert_finite
 from gpuload.primitives.source import EYE
 from gpuload.primitives.structs import Array, Struct, f32, f64, i32
 from gpuload.primitives.volume import Volume
@@ -19,7 +19,7 @@ _TAPS_AT_A_TIME = 8  # so that filters of a like width share a kernel
 
 def separable(volume: Volume, taps: Array, radius: Array) -> Volume:
     """Symmetric `taps` (distance, ndim, rows), of which `radius` (ndim, rows) count on each side. Pads with zeros."""
-    result = sound(volume)
+    result = assert_finite(volume)
     for own, axis in enumerate(range(3 - volume.ndim, 3)):
         result = result.cheap()
         fields = {"along": i32(EYE[axis]), "length": i32(volume.extent[axis]), "radius": i32(radius[own])}

@@ -70,7 +70,7 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     before, extent = volume.on_all_axes(before, 0), volume.on_all_axes(size, 1)
     shift = View(-before)
     moved = volume.moved(extent, shift.as_affine)
-    if scope.is_bespoke and (moved.extent == volume.extent).all():
+    if scope.may_specialise and (moved.extent == volume.extent).all():
         return moved.changed()
     box = {"before": i32(before if scope.mask is None else before * scope.mask), "size": i32(volume.extent)}
     if (padding := PADDINGS[mode]) is not None:
@@ -100,7 +100,7 @@ def require_one_grid(volumes: Sequence[Volume]) -> None:
 
         other.require((first.extent == other.extent).all(axis=0) & (first.ndim == other.ndim), both)
         if setting.guards_grids and not (aligned := _aligned(first, other)).all():
-            if setting.strict_grids:
+            if setting.is_strict:
                 other.require(aligned, both)
             else:
                 row = int(aligned.argmin())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gpuload.primitives.reduce import sound, statistics
+from gpuload.primitives.reduce import assert_finite, statistics
 from gpuload.primitives.structs import Array, Pointer, Struct, f32, i32, i64, u32
 from gpuload.primitives.volume import Scope, Volume
 
@@ -52,7 +52,7 @@ class Percentiles:
 
 def percentiles(volume: Volume, lower: float, upper: float, channel_wise: bool) -> tuple[Volume, Percentiles]:
     """Interpolated between ranks, as NumPy's are. Go on with the volume that is returned."""
-    volume = sound(volume).cheap()
+    volume = assert_finite(volume).cheap()
     scope, groups = volume.scope, volume.channels if channel_wise else 1
     last = volume.voxels // groups - 1
     fraction, below = np.modf(np.array([[lower], [upper]]) / 100 * last)

@@ -126,13 +126,13 @@ def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None
         source = _source(arrays, dtype, scope.setting.device.place)
         rows = zip(values, arrays, known, names, strict=True)
         history = Start([k.meta if k else meta_of(value, voxels.shape[1:], name) for value, voxels, k, name in rows])
-    suspect = any(k and k.traits.suspect for k in known)
-    traits = Traits(dtype, channels, ndim, layout, deliver, tracked, suspect, loaded_as)
+    may_have_nan = any(k and k.traits.may_have_nan for k in known)
+    traits = Traits(dtype, channels, ndim, layout, deliver, tracked, may_have_nan, loaded_as)
     volume = Volume(scope, source, traits, source.extent, history, key, fastest_axis(source.extent, source.strides[1:]))
     with scope.everywhere():
         volume.require(source.extent.max(axis=0) <= _LONGEST_AXIS, lambda _: f"an axis is longer than {_LONGEST_AXIS}")
         if dtype.is_floating_point and scope.setting.guards_values and not all(known):
-            volume = volume.but(suspect=bool(audit(volume).not_finite.any()))
+            volume = volume.but(may_have_nan=bool(audit(volume).not_finite.any()))
         if scaled:
             slope, intercept, whole = zip(*((v.slope, v.intercept, v.whole) for v in values), strict=True)
             function = Struct("FileScale", slope=f64(slope), intercept=f64(intercept), whole=i32(whole))

@@ -32,8 +32,8 @@ class Sample(NamedTuple):
     item: Any
     slot: int
     sample: int
-    key: int
-    sample_key: int
+    seed: int
+    sample_seed: int
     known: Mapping[Key, Known] = {}
     is_crop: bool = False
 

@@ -123,7 +123,7 @@ class Output:
         """A batch's values of a key that is no image, for reading on the current stream."""
         rows: list[Any] = values[self.starts[batch] : self.starts[batch + 1]].tolist()
         if (device := self.program.device).is_gpu:  # the head's stream could reuse a tensor before it has been read
-            map_tensors(rows, lambda tensor: device.use([tensor]))
+            map_tensors(rows, lambda tensor: device.record_stream([tensor]))
         return rows
 
     def samples(self, tensors: Tensors, batch: int = 0) -> list[Sample]:

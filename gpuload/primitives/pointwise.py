@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from gpuload.core.dtypes import FORMATS, WIDE, holds
-from gpuload.primitives.reduce import sound
+from gpuload.primitives.reduce import assert_finite
 from gpuload.primitives.structs import Array, Struct, f32, f64, i32, u32
 from gpuload.primitives.volume import Volume
 
@@ -41,7 +41,7 @@ def typed(result: Volume, before: Volume, dtype: torch.dtype, exact: bool) -> Vo
     """Rounds freshly computed values to `dtype`. Rows outside the mask keep theirs, so the type must hold both."""
     if not exact:
         if not dtype.is_floating_point:
-            result = sound(result.but(dtype=torch.float32)) if result.traits.suspect else result
+            result = assert_finite(result.but(dtype=torch.float32)) if result.traits.may_have_nan else result
         result = result.wrapped("Map", function=Struct("Cast", FORMATS[dtype]))
         if before.dtype in WIDE and dtype not in WIDE and dtype != torch.float32:  # 2.999999999 must not become 3
             result = _evaluated_in(result, before.dtype)
@@ -85,7 +85,9 @@ def combine(volume: Volume, other: Volume, function: Struct, dtype: torch.dtype 
     )
     step = i32(other.channels > 1)
     result = _ready_for(volume, dtype).wrapped("Zip", other_step=step, function=function, other=other.active)
-    result = result.changed(steps=result.steps | other.steps).but(suspect=volume.traits.suspect or other.traits.suspect)
+    result = result.changed(steps=result.steps | other.steps).but(
+        may_have_nan=volume.traits.may_have_nan or other.traits.may_have_nan
+    )
     return typed(result, volume, dtype, _is_float(dtype))
 
 
@@ -107,7 +109,7 @@ def clip(low: ArrayLike | None, high: ArrayLike | None) -> Struct:
 def compare(volume: Volume, relation: Literal["<", "==", "<=", ">", "!=", ">="], limit: ArrayLike) -> Volume:
     function = Struct("Compare", limit=f32(limit), outcomes=i32(_OUTCOMES[relation]))
     result = apply(volume, function, torch.bool, exact=True)
-    return result if volume.scope.mask is not None else result.but(suspect=False)
+    return result if volume.scope.mask is not None else result.but(may_have_nan=False)
 
 
 def voxel_bits(volume: Volume, name: str) -> Struct:

@@ -115,7 +115,7 @@ class Program:
         variant = Variant(entry, flat.type, flat.layout.itemsize, len(flat.buffers))
         table = flat.table(len(batch), rows)
         if self.immediate:
-            self.device.use(owners)
+            self.device.record_stream(owners)
             addresses = [buffer.tensor.data_ptr() for buffer in flat.buffers]  # type: ignore[union-attr]
             size = [len(batch), *extent.max(axis=1).tolist(), int(voxels.sum())]
             uploaded = self.device.upload_table(table)
@@ -161,14 +161,14 @@ class Program:
                 step.fresh = [b for b in step.buffers if first[b] is step and b.shapes and b not in staged]
                 step.spent = [b for b in step.buffers if last[b] is step and b not in self._kept]
         tables = [self.device.upload_table(step.table) for step in self._passes]
-        self.device.use(self._owners.values())
+        self.device.record_stream(self._owners.values())
         passes = zip(self._passes, tables, strict=True)
         self._bound = stream, [(p, self.device.kernel(p.variant), table.data_ptr()) for p, table in passes], tables
         return self._bound[1]
 
     def _stage(self, staging: Program, batch: int) -> tuple[Tensors, Any]:
-        with self.device.aside("stage"):
-            return staging.run(batch), self.device.mark()
+        with self.device.side_stream("upload"):
+            return staging.run(batch), self.device.record_event()
 
     def run(self, batch: int, given: Tensors | None = None) -> Tensors:
         """Launches one batch on the caller's stream and returns its results. `given` has the buffers with no shapes."""
@@ -178,7 +178,8 @@ class Program:
         tensors = dict(given or ())
         if staging is not None:
             tensors, ready = ahead if (ahead := self._ahead.pop(batch, None)) else self._stage(staging, batch)
-            device.use(tensors.values(), after=ready)
+            device.wait_event(ready)
+            device.record_stream(tensors.values())
         for step, kernel, table in passes:
             for buffer in step.fresh:
                 tensors[buffer] = device.empty(buffer.shapes[batch], buffer.dtype)

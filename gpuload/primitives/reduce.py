@@ -62,7 +62,7 @@ class Statistics:
 
 def statistics(volume: Volume, channel_wise: bool = False, nonzero: bool = False) -> tuple[Volume, Statistics]:
     """Go on with the volume that is returned, so that nothing costly is computed twice."""
-    volume = sound(volume).cheap()
+    volume = assert_finite(volume).cheap()
     groups = volume.channels if channel_wise else 1
     out = _reduce(volume, Struct("Moments", nonzero=i32(nonzero)), groups, 16)
     volume.scope.program.note("statistics", volume.steps | {volume.scope.position})
@@ -91,12 +91,12 @@ def require_finite(volume: Volume, not_finite: Array) -> None:
     volume.require(not_finite == 0, lambda row: f"{not_finite[row]:.0f} of its voxels are NaN or infinite. {advice}")
 
 
-def sound(volume: Volume) -> Volume:
+def assert_finite(volume: Volume) -> Volume:
     """Called before a voxel can spread to others. A volume that was loaded with NaN must be rid of it by now."""
-    if not volume.traits.suspect:
+    if not volume.traits.may_have_nan:
         return volume
     require_finite(volume, audit(volume).not_finite)
-    return volume if volume.scope.mask is not None else volume.but(suspect=False)
+    return volume if volume.scope.mask is not None else volume.but(may_have_nan=False)
 
 
 def bounding_box(volume: Volume) -> tuple[Array, Array]:

@@ -92,14 +92,14 @@ class _Plan:
 
     def fits(self, sample: Sample) -> bool:
         geometries = self._geometries.items()
-        return sample.key in self._batches and all(_geometry(self._meta(sample, k)) == seen for k, seen in geometries)
+        return sample.seed in self._batches and all(_geometry(self._meta(sample, k)) == seen for k, seen in geometries)
 
     def run(self, sample: Sample) -> list[Sample]:
         self.runs += 1
-        output, values, batch = self._output, unpacked(sample.item)[1], self._batches[sample.key]
+        output, values, batch = self._output, unpacked(sample.item)[1], self._batches[sample.seed]
         device = output.program.device
         given = {buffer: as_tensor(values[key], device.place) for key, buffer in self._buffers}
-        device.use(given.values())
+        device.record_stream(given.values())
         tensors, (first, end) = output.program.run(batch, given), output.starts[batch : batch + 2]
         images = {key: image.rows(tensors[image.buffer], batch, first, end) for key, image in output.images.items()}
         results = []
@@ -117,7 +117,7 @@ class _Plan:
                         known[key] = sample.known[passed.key]
                 else:
                     item[key] = detached(passed)
-            results.append(Sample(packed(output.form, item), 0, 0, sample.key, sample.key, known, output.is_cropped))
+            results.append(Sample(packed(output.form, item), 0, 0, sample.seed, sample.seed, known, output.is_cropped))
         return results
 
 
@@ -151,7 +151,7 @@ class Replayer:
             return None
         count = _FEWEST_SEEDS if plan is None or plan.runs < 2 else _MOST_SEEDS
         try:
-            plan = _Plan(sample, self._steps, self._setting, [sample.key, *coming_seeds(count)])
+            plan = _Plan(sample, self._steps, self._setting, [sample.seed, *coming_seeds(count)])
         except Exception:  # if the fault is this call's own, the trace meets it again
             self._can_plan = False
             return None

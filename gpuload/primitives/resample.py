@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuload.primitives.reduce import sound
+from gpuload.primitives.reduce import assert_finite
 from gpuload.primitives.source import EYE, product, source_below
 from gpuload.primitives.structs import Array, Mask, Struct, f32, f64, i32
 from gpuload.primitives.volume import Volume
@@ -89,7 +89,7 @@ def _gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | Non
 
 
 def _unblended_or_sound(volume: Volume, sampler: Sampler) -> Volume:
-    return volume if sampler.interpolation in ("Nearest", "Floor") else sound(volume)
+    return volume if sampler.interpolation in ("Nearest", "Floor") else assert_finite(volume)
 
 
 def _as_float(volume: Volume) -> Volume:

@@ -80,7 +80,7 @@ def row_major(extent: Array) -> Array:
 class Source:
     """`extent` voxels, seen through `view`, of arrays at `data` with `strides` in elements.
 
-    `formats` indexes DTYPES. Rows that are `far` lie in host memory that a GPU should not read at random, and rows
+    `formats` indexes DTYPES. Rows that are `in_host` lie in memory that a GPU should not read at random, and rows
     with a `stored` object are on disk; both are staged before a launch. `owners` keeps plain addresses alive.
     """
 
@@ -91,7 +91,7 @@ class Source:
     extent: Array
     view: View = field(default_factory=View)
     owners: tuple[torch.Tensor, ...] = ()
-    far: Mask | None = None
+    in_host: Mask | None = None
     stored: Array | None = None
 
     costly = False
@@ -102,7 +102,7 @@ class Source:
     def take(self, rows: Array) -> Source:
         per_row: dict[str, Any] = {
             name: take(values, rows)
-            for name in ("strides", "formats", "far", "stored")
+            for name in ("strides", "formats", "in_host", "stored")
             if (values := getattr(self, name)) is not None
         }
         return replace(

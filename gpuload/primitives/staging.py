@@ -17,7 +17,7 @@ from gpuload.primitives.structs import Array, Mask, Pointer, i64
 
 def staged(program: Program, batch: Array, source: Source) -> Source:
     """A source with the same voxels that is all on the device. It is read by the same code, so tiers cannot differ."""
-    if source.far is None and source.stored is None:
+    if source.in_host is None and source.stored is None:
         return source
     start, size = source.view.box(source.extent)
     window = id(source.data.offset), start.tobytes(), size.tobytes()
@@ -33,7 +33,7 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
     formats, address = np.broadcast_to(source.formats, rows), np.broadcast_to(source.data.offset, rows)
     stored = np.broadcast_to(np.empty(1, object) if source.stored is None else source.stored, rows)
     on_disk = stored.astype(bool)
-    far = np.zeros(rows, bool) if source.far is None else np.broadcast_to(source.far, rows)
+    in_host = np.zeros(rows, bool) if source.in_host is None else np.broadcast_to(source.in_host, rows)
     sizes = source.channels * size.prod(axis=0) * ITEM_SIZES[formats]
 
     # Crops of one volume that are cut after a warp all read the whole of it: one copy serves them.
@@ -42,22 +42,22 @@ def _copy_windows(program: Program, batch: Array, source: Source, start: Array, 
     leader = np.maximum.accumulate(np.arange(rows) * leads)
 
     data = source.data
-    if far.any():
-        out = program.staging.allocate(batch, sizes * (far & leads))
+    if in_host.any():
+        out = program.staging.allocate(batch, sizes * (in_host & leads))
         program.staging.keep(out.buffer)  # type: ignore[arg-type]
-        for index in np.unique(formats[far]):
+        for index in np.unique(formats[in_host]):
             window = replace(source, view=View(start), extent=size, formats=i64(index))
             sink = store(window, DTYPES[index], source.channels, size, out, row_major(size))
-            program.staging.add("sweep", sink, batch, size, sizes, far & leads & (formats == index))
-        data = Pointer(out.buffer, np.where(far, out.offset[leader], address), i64(far))
+            program.staging.add("sweep", sink, batch, size, sizes, in_host & leads & (formats == index))
+        data = Pointer(out.buffer, np.where(in_host, out.offset[leader], address), i64(in_host))
     if on_disk.any():
         memory, offsets = _read_windows(program, source, start, size, formats, on_disk & leads)
         data = replace(data, offset=np.where(on_disk, memory.data_ptr() + offsets[leader], data.offset))
         program.hold(memory)
         program.window_bytes += len(memory)
-    moved = far | on_disk
+    moved = in_host | on_disk
     strides = np.where(moved, row_major(size), source.strides)
-    return replace(source, data=data, strides=strides, view=View(-start * moved), far=None, stored=None)
+    return replace(source, data=data, strides=strides, view=View(-start * moved), in_host=None, stored=None)
 
 
 def _read_windows(
@@ -68,7 +68,7 @@ def _read_windows(
     sizes = source.channels * size.prod(axis=0) * ITEM_SIZES[formats] * wanted
     padded = aligned(sizes)
     offsets = np.cumsum(padded) - padded
-    memory = program.device.transfer_memory(int(padded.sum()))
+    memory = program.device.allocate_staging(int(padded.sum()))
     flat = memory.numpy()
 
     def read(row: int) -> None:

@@ -52,7 +52,7 @@ class Step:
     def label_keys(self) -> frozenset[Key]:
         return frozenset()
 
-    def may_mend_nan(self) -> bool:
+    def may_remove_nan(self) -> bool:
         return not self.lowers
 
     def index_step(self, written: frozenset[Key] | None) -> Step | None:
@@ -150,7 +150,7 @@ def lower_in_groups(start: Callable[[Array], Trace], members: Array, steps: Sequ
         label_of = dict(zip(trace.scope.rows.order.tolist(), divergence.groups, strict=True))
     groups = grouped(members, (label_of[member] for member in members.tolist()))
     if len(groups) == 1:
-        raise trace.fault("its crops differ in their number of channels")
+        raise trace.error("its crops differ in their number of channels")
     return [trace for group in groups for trace in lower_in_groups(start, group, steps)]
 
 

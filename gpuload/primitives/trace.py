@@ -42,8 +42,8 @@ class Trace:
     @classmethod
     def of(cls, samples: Sequence[Sample], order: Array, setting: Setting, program: Program) -> Trace:
         """The samples at `order`, which must have one form and the same keys."""
-        items, slots, indices, keys, sample_keys, known, is_crop = zip(*(samples[i] for i in order), strict=True)
-        numbers = np.array(slots), np.array(indices), np.array(keys, np.uint64), np.array(sample_keys, np.uint64)
+        items, slots, indices, keys, sample_seeds, known, is_crop = zip(*(samples[i] for i in order), strict=True)
+        numbers = np.array(slots), np.array(indices), np.array(keys, np.uint64), np.array(sample_seeds, np.uint64)
         scope = Scope(setting, program, Rows(np.zeros(len(order), np.int64), order, *numbers))
         forms, rows = zip(*map(unpacked, items), strict=True)
         values: dict[Key, Any] = {key: column(row[key] for row in rows) for key in rows[0]}
@@ -54,7 +54,7 @@ class Trace:
     def draws(self) -> Draws:
         return self.scope.draws
 
-    def fault(self, cause: str, key: Key = None, row: int = 0) -> DataError:
+    def error(self, cause: str, key: Key = None, row: int = 0) -> DataError:
         return DataError(cause, self.scope.setting.describe(int(self.scope.rows.sample[row])), key)
 
     def visible_keys(self) -> list[Key]:
@@ -73,7 +73,7 @@ class Trace:
 
     def require(self, key: Key) -> None:
         if key not in self.values:
-            raise self.fault(f"the sample has no such key, only {self.visible_keys()}", key)
+            raise self.error(f"the sample has no such key, only {self.visible_keys()}", key)
 
     def raw(self, key: Key, names: Sequence[str] | None = None) -> Volume:
         """The image at `key`, wherever its channel axis is."""
@@ -115,7 +115,7 @@ class Trace:
         parents = np.repeat(np.arange(old.count), times)
         rows = old.rows.take(parents)
         keys = derive(old.draws.bits("crops")[0][parents], np.tile(np.arange(times), old.count))
-        self.scope = scope = replace(old, rows=rows._replace(keys=keys))
+        self.scope = scope = replace(old, rows=rows._replace(seeds=keys))
         self.values = {
             k: v.take(parents, scope) if isinstance(v, Volume) else v[parents] for k, v in self.values.items()
         }

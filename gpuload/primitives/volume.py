@@ -13,7 +13,7 @@ import torch
 
 from gpuload.backend import Device
 from gpuload.core.conventions import is_label_name
-from gpuload.core.draws import Draws, Keys
+from gpuload.core.draws import Draws, Seeds
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.errors import DataError
 from gpuload.primitives.history import History, Moved, Taken
@@ -34,11 +34,11 @@ class Setting:
     label_keys: frozenset[Hashable] = frozenset()
     guards_values: bool = True  # look for NaN in what is loaded
     guards_grids: bool = True  # compare the affines of what is cropped together
-    strict_grids: bool = True  # if they differ, an error and not a warning
+    is_strict: bool = True  # if they differ, an error and not a warning
     keeps_geometry: bool = True  # read back what affines need
     keeps_details: bool = False  # read back the statistics for records
     is_direct: bool = False  # a transform was called on its own
-    rehearsal: bool = False  # only shapes matter; nothing is launched
+    is_dry_run: bool = False  # only shapes matter; nothing is launched
     warned: set[Hashable] = field(default_factory=set)
 
     def warn_once(self, message: str, topic: Hashable = None) -> None:
@@ -48,17 +48,17 @@ class Setting:
 
 
 class Rows(NamedTuple):
-    """Per row: its batch, its place in the trace's input and in the loader's, its dataset index, and keys for draws.
+    """Per row: its batch, its place in the trace's input and in the loader's, its dataset index, and seeds for draws.
 
-    Crops of one sample share all but `keys`; they started from `sample_keys`.
+    Crops of one sample share all but `seeds`; they started from `sample_seeds`.
     """
 
     batch: Array
     order: Array
     slot: Array
     sample: Array
-    keys: Keys
-    sample_keys: Keys
+    seeds: Seeds
+    sample_seeds: Seeds
 
     def take(self, rows: Array) -> Rows:
         return Rows(*(values[rows] for values in self))
@@ -98,13 +98,13 @@ class Scope:
         return len(self.rows.batch)
 
     @property
-    def is_bespoke(self) -> bool:
+    def may_specialise(self) -> bool:
         """Whether the kernels may be cut to these very rows. A loader's plan keeps one for all samples and draws."""
         return self.program.immediate or self.setting.is_direct
 
     @property
     def draws(self) -> Draws:
-        return Draws(self.rows.keys, self.position)
+        return Draws(self.rows.seeds, self.position)
 
     def allocate(self, sizes: Array | int, dtype: torch.dtype = torch.uint8) -> Pointer:
         return self.program.allocate(self.rows.batch, i64(sizes) * (1 if self.mask is None else self.mask), dtype)
@@ -112,7 +112,7 @@ class Scope:
     def launch(self, sink: Struct, extent: Array, voxels: Array, entry: Literal["sweep", "gather"] = "sweep") -> None:
         program, batch = self.program, self.rows.batch
         extent, voxels = spread(extent, (3, self.count)), spread(voxels, (self.count,))
-        if self.setting.rehearsal:
+        if self.setting.is_dry_run:
             return program.add(entry, sink, batch, extent, voxels, self.mask)
         program.add(entry, sink, batch, extent, voxels, self.mask, lambda s: staged(program, batch, s).struct())
 
@@ -120,7 +120,8 @@ class Scope:
 class Traits(NamedTuple):
     """What all rows of a volume share. `layout` is where the user sees the channel axis.
 
-    `deliver` is a device, "numpy" or "indices" where a step asked for one. A `suspect` volume may hold NaN.
+    `deliver` is a device, "numpy" or "indices" where a step asked for one.
+    A volume that `may_have_nan` is checked before a step could spread it.
     `loaded_as` is the file's layout, where a step has taken axis 0 for the channels before EnsureChannelFirst.
     "class indices" have a mask for each class as their channels, or else one channel that numbers so many `classes`.
     """
@@ -131,7 +132,7 @@ class Traits(NamedTuple):
     layout: Layout = "first"
     deliver: str | None = None
     tracked: bool = True
-    suspect: bool = False
+    may_have_nan: bool = False
     loaded_as: Layout = "first"
     classes: int = 0
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuload.data.loader import DataLoader
-from gpuload.engine.control import Cache
+from gpuload.cache.cache import Cache
+from gpuload.loader.loader import DataLoader
 
 REBUILT = "rebuilt"
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from itertools import dropwhile
 from typing import Any
 
+from gpuload.cache.cache import Cache, CacheStats
 from gpuload.core.memory import cores, ram
 from gpuload.core.text import format_seconds
-from gpuload.data.loader import DataLoader
-from gpuload.engine.control import Cache, CacheStats
+from gpuload.loader.loader import DataLoader
 from gpuload.profiling.measurements import REBUILT, Measurements, caches_of
 from gpuload.profiling.stage_times import LAUNCH, OWN_STEP
 

@@ -146,7 +146,7 @@ class ArrayTransform(Transform):
 
     def lower(self, trace: Trace) -> None:
         if trace.form is dict:
-            raise trace.fault(f"the sample is a dict, which needs {self.name}d(keys=...) in place of {self.name}")
+            raise trace.error(f"the sample is a dict, which needs {self.name}d(keys=...) in place of {self.name}")
         self.lower_keys(trace, dict.fromkeys(trace.image_keys(), self))
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
@@ -170,7 +170,7 @@ class RandomTransform(ArrayTransform):
         return False
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
-        with trace.scope.only(trace.draws.coin(getattr(self, "prob", 1))):
+        with trace.scope.only(trace.draws.bernoulli(getattr(self, "prob", 1))):
             super().lower_keys(trace, steps)
         for key, step in steps.items():
             trace[key] = step.drawn_or_not(trace.raw(key))
@@ -250,8 +250,8 @@ class DictForm(Transform):
     def label_keys(self) -> frozenset[Key]:
         return self._first.label_keys()
 
-    def may_mend_nan(self) -> bool:
-        return self._first.may_mend_nan()
+    def may_remove_nan(self) -> bool:
+        return self._first.may_remove_nan()
 
     def index_step(self, written: frozenset[Key] | None) -> Step | None:
         return self._first.index_step(written)
@@ -274,7 +274,7 @@ class DictForm(Transform):
 
     def present(self, trace: Trace) -> dict[Key, ArrayTransform]:
         if trace.form is not dict and not all(key in trace for key in self.keys):
-            raise trace.fault(f"{self.name} needs a dict with the keys {list(self.keys)}, but the sample is not one")
+            raise trace.error(f"{self.name} needs a dict with the keys {list(self.keys)}, but the sample is not one")
         if not self._arguments["allow_missing_keys"]:
             for key in self.keys:
                 trace.require(key)

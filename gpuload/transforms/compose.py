@@ -127,19 +127,19 @@ class _Branching(Compose):
     def label_keys(self) -> frozenset[Key]:
         return label_keys_of(self._inner())
 
-    def may_mend_nan(self) -> bool:
-        return any(step.may_mend_nan() for _, step, _ in self._inner())
+    def may_remove_nan(self) -> bool:
+        return any(step.may_remove_nan() for _, step, _ in self._inner())
 
     def lower(self, trace: Trace) -> None:
         scope = trace.scope
-        chosen = self.choose(Draws(scope.rows.sample_keys, scope.position))
+        chosen = self.choose(Draws(scope.rows.sample_seeds, scope.position))
         for turn, index, steps in self._branches(scope.position, scope.lazy):
             with scope.only(chosen[turn] == index):
                 lower(trace, steps)
 
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         for turn, index, steps in self._branches(placed.position, placed.lazy):
-            keys = np.array([sample.sample_key for sample in samples], np.uint64)
+            keys = np.array([sample.sample_seed for sample in samples], np.uint64)
             drawn = (self.choose(Draws(keys, placed.position))[turn] == index).tolist()
             samples = run_where(samples, drawn, functools.partial(run_samples, steps=steps, setting=setting))
         return samples

@@ -162,10 +162,11 @@ class OwnStep(Step):
         """A list in return for one item is several crops of it, each of which draws on its own from here on."""
         if not isinstance(result, list) or isinstance(sample.item, list):
             return [self.continued(sample, result)]
-        base = Draws(derive(sample.key), placed.position).bits("crops")[0]
+        base = Draws(derive(sample.seed), placed.position).bits("crops")[0]
         keys = derive(base, range(len(result))).tolist()
         return [
-            self.continued(sample, item)._replace(key=key, is_crop=True) for item, key in zip(result, keys, strict=True)
+            self.continued(sample, item)._replace(seed=key, is_crop=True)
+            for item, key in zip(result, keys, strict=True)
         ]
 
     def continued(self, sample: Sample, item: Any) -> Sample:
@@ -197,5 +198,5 @@ def _geometry_for(key: Key, image: Any, sample: Sample) -> dict[Key, Known]:
     if not alike or not all(np.allclose(known.meta.affine, alike[0].meta.affine, atol=1e-3) for known in alike[1:]):
         return {}
     deliver = "numpy" if isinstance(image, np.ndarray) else None
-    suspect = any(known.traits.suspect for known in alike)
-    return {key: Known(alike[0].meta, alike[0].traits._replace(deliver=deliver, suspect=suspect))}
+    may_have_nan = any(known.traits.may_have_nan for known in alike)
+    return {key: Known(alike[0].meta, alike[0].traits._replace(deliver=deliver, may_have_nan=may_have_nan))}

@@ -58,7 +58,7 @@ class RotateScaleCropd(DictForm, form=RotateScaleCrop, per_key="mode"): ...
 @contextmanager
 def _drawing_for(scope: Scope, channel: int) -> Iterator[None]:
     rows = scope.rows
-    scope.rows = rows._replace(keys=derive(rows.keys, channel))
+    scope.rows = rows._replace(seeds=derive(rows.seeds, channel))
     try:
         yield
     finally:
@@ -77,7 +77,7 @@ class _ByChannel(RandomTransform):
 
     def _maybe(self, volume: Volume, channel: int) -> Volume:
         scope = volume.scope
-        with _drawing_for(scope, channel), scope.only(scope.draws.coin(self.channel_prob)):
+        with _drawing_for(scope, channel), scope.only(scope.draws.bernoulli(self.channel_prob)):
             return self.on_channel(volume)
 
     def apply(self, volume: Volume) -> Volume:

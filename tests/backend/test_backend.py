@@ -80,11 +80,11 @@ def test_work_for_another_gpu_never_switches_to_the_first(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, note)
 
     gpu = cuda.CudaDevice(3)
-    with gpu.aside("fill"):
+    with gpu.side_stream("fill"):
         pass
-    gpu.host_memory(100)
+    gpu.allocate_pinned(100)
     gpu.kernel(Variant("sweep", "int", 4, 1))(0, (1, 1, 1, 1, 1), [0], None)
-    gpu.settle()
+    gpu.synchronize_and_trim()
     assert seen == [3] * 7 and not cupy.cuda.Device.called
 
 
@@ -126,7 +126,7 @@ def test_dense_images_of_different_sizes_share_a_launch(device):
 
 def test_host_memory_is_used_again_only_once_nothing_views_it():
     host, shape = get_device("cpu"), (3, 1 << 19)
-    host.settle()
+    host.synchronize_and_trim()
     first = host.empty(shape, torch.float32)
     address, view = first.data_ptr(), first[1].numpy()
     del first
@@ -138,7 +138,7 @@ def test_host_memory_is_used_again_only_once_nothing_views_it():
 
 def test_a_small_result_does_not_keep_a_large_ones_memory():
     host, process, kept = get_device("cpu"), psutil.Process(), []
-    host.settle()
+    host.synchronize_and_trim()
     before = process.memory_info().rss
     for _ in range(8):
         host.empty(60 << 20, torch.uint8).fill_(1)
@@ -197,4 +197,4 @@ def test_a_gpu_that_cannot_use_host_addresses_refuses_to_pin():
     gpu._cupy, gpu._index = MagicMock(), 0
     gpu._cupy.cuda.runtime.deviceGetAttribute.return_value = 0
     with pytest.raises(MemoryError, match="host address"):
-        gpu.host_memory(4096)
+        gpu.allocate_pinned(4096)

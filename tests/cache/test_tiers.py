@@ -236,7 +236,7 @@ def test_with_no_budget_samples_rise_after_a_few_steps_and_sink_as_the_model_gro
 
 def test_refused_pinning_falls_to_the_next_tier(files):
     class Unpinnable(SimulatedGpu):
-        def host_memory(self, size):
+        def allocate_pinned(self, size):
             raise MemoryError
 
     gpu = Unpinnable()
@@ -253,7 +253,7 @@ def test_running_out_of_vram_while_filling_falls_to_the_next_tier(tmp_path, from
                 raise torch.OutOfMemoryError
             return super().empty(shape, dtype)
 
-        def lasting_memory(self, size):
+        def allocate_cache(self, size):
             return self.empty(size, torch.uint8)
 
     large = [volume((1, 130, 130, 130), seed) for seed in range(4)]

@@ -20,6 +20,10 @@ from gpuload.primitives.items import Key
 from gpuload.primitives.structs import Array
 from gpuload.primitives.volume import Traits
 
+# The traits that have another name on disk.
+_STORED_AS = {"may_have_nan": "suspect"}
+_READ_AS = {stored: name for name, stored in _STORED_AS.items()}
+
 _MAGIC = b"GPULOAD1"
 _PREFIX = struct.Struct("<8sQQ")  # the magic, the header's length and its checksum
 _ALIGNMENT = 64
@@ -71,7 +75,8 @@ def _describe(value: Any) -> dict[str, Any]:
         return {"value": encoded(value)}
     meta = value.meta
     return {
-        "image": value.traits._replace(dtype=dtype_name(value.traits.dtype))._asdict(),  # type: ignore[arg-type]
+        "image": {_STORED_AS.get(name, name): trait for name, trait in value.traits._asdict().items()}
+        | {"dtype": dtype_name(value.traits.dtype)},
         "format": dtype_name(value.format),
         "extent": value.extent,
         "source": meta.source,
@@ -85,7 +90,8 @@ def _describe(value: Any) -> dict[str, Any]:
 def _value(described: dict[str, Any], place: torch.device) -> Any:
     if "image" not in described:
         return PASSED if "passed" in described else decoded(described["value"], place)
-    traits = Traits(**described["image"] | {"dtype": as_dtype(described["image"]["dtype"])})
+    stored = described["image"] | {"dtype": as_dtype(described["image"]["dtype"])}
+    traits = Traits(**{_READ_AS.get(name, name): trait for name, trait in stored.items()})
     extent = tuple(described["extent"])
     counted = all(type(n) is int and n > 0 for n in (*extent, traits.channels)) and len(extent) == 3
     if not counted or traits.ndim not in (1, 2, 3) or set(extent[: 3 - traits.ndim]) - {1}:

@@ -12,7 +12,7 @@ import torch
 from gpuload.core.dtypes import as_dtype
 from gpuload.primitives import histogram, pointwise
 from gpuload.primitives.items import Key, is_image
-from gpuload.primitives.reduce import sound, statistics
+from gpuload.primitives.reduce import assert_finite, statistics
 from gpuload.primitives.structs import Struct, f32, f64, i32
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
@@ -126,11 +126,11 @@ class HistogramNormalize(ArrayTransform):
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
         for key in steps:
             mask = self.mask_in(trace)
-            counted = volume = sound(trace.raw(key) if mask is None else trace[key]).cheap()
+            counted = volume = assert_finite(trace.raw(key) if mask is None else trace[key]).cheap()
             if mask is not None:
                 blanked = pointwise.combine(volume, mask, Struct("KeepWhere", fill=f64(np.nan)))
                 counted = blanked.but(dtype=volume.dtype if volume.dtype.is_floating_point else torch.float64)
-            function = histogram.equalizer(counted.but(suspect=False), int(self.num_bins), self.min, self.max)
+            function = histogram.equalizer(counted.but(may_have_nan=False), int(self.num_bins), self.min, self.max)
             trace[key] = pointwise.apply(volume, function, self.output_dtype(volume))
 
 

@@ -127,7 +127,7 @@ class _RandShiftKey(RandShiftIntensity):
         return _meta_keys(self, key)
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
-        with trace.scope.only(trace.draws.coin(self.prob)):
+        with trace.scope.only(trace.draws.bernoulli(self.prob)):
             for key, step in steps.items():
                 volume = trace[key] if self.channel_wise else trace.raw(key)
                 trace[key] = step.apply(volume, _factors(step, trace, key))

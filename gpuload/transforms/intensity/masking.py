@@ -33,7 +33,7 @@ class SignalFillEmpty(ArrayTransform):
     def needs_channel_axis(self) -> bool:
         return False
 
-    def may_mend_nan(self) -> bool:
+    def may_remove_nan(self) -> bool:
         return True
 
     def apply(self, volume: Volume) -> Volume:
@@ -42,7 +42,7 @@ class SignalFillEmpty(ArrayTransform):
             return volume.changed()
         function = Struct("FillNotFinite", replacement=f64(self.replacement), largest=f64(torch.finfo(dtype).max))
         filled = pointwise.apply(volume, function, dtype)
-        return filled if volume.scope.mask is not None else filled.but(suspect=False)
+        return filled if volume.scope.mask is not None else filled.but(may_have_nan=False)
 
 
 class SignalFillEmptyd(DictForm, form=SignalFillEmpty, order="allow_missing_keys replacement"): ...
@@ -62,7 +62,7 @@ class ThresholdIntensity(ArrayTransform):
     def needs_channel_axis(self) -> bool:
         return False
 
-    def may_mend_nan(self) -> bool:
+    def may_remove_nan(self) -> bool:
         return True
 
     def apply(self, volume: Volume) -> Volume:
@@ -94,7 +94,7 @@ class MaskIntensity(ArrayTransform):
     def fallback(self) -> str | None:
         return None if self.select_fn is is_positive else f"its select_fn, {name_of(self.select_fn)}, is your own"
 
-    def may_mend_nan(self) -> bool:
+    def may_remove_nan(self) -> bool:
         return True
 
     def mask_in(self, trace: Trace) -> Volume:
@@ -108,7 +108,7 @@ class MaskIntensity(ArrayTransform):
 
     def _masked(self, volume: Volume, mask: Volume) -> Volume:
         if self.select_fn is is_positive:
-            kept = pointwise.compare(mask, ">", 0).but(suspect=False)
+            kept = pointwise.compare(mask, ">", 0).but(may_have_nan=False)
             return pointwise.combine(volume, kept, Struct("KeepWhere", fill=f64(0)), volume.dtype)
         with OneAtATime.lock:
             picked = column(map(self.select_fn, tensors_of(mask)))

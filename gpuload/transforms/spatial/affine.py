@@ -206,7 +206,7 @@ class RandAffine(GridWarp, RandomTransform):
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
         self.require_label_fits(trace, steps)
         prepare_to_resample(trace, steps)
-        drawn = trace.draws.coin(self.prob)
+        drawn = trace.draws.bernoulli(self.prob)
         for key, step in steps.items():
             volume = trace[key]
             matrix, changes = draw_affine(self, volume), drawn

@@ -29,7 +29,7 @@ def _numbers_in_sample(trace: Trace, key: Key) -> Array:
     rows = [torch.as_tensor(value).cpu().double().flatten().round().long().numpy() for value in values]
     for row, entries in enumerate(rows):
         if len(entries) != len(rows[0]):
-            raise trace.fault(f"it has {len(entries)} entries, and in other samples {len(rows[0])}", key, row)
+            raise trace.error(f"it has {len(entries)} entries, and in other samples {len(rows[0])}", key, row)
     return np.stack(rows, axis=1)
 
 

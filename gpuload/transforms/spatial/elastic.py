@@ -72,7 +72,7 @@ class _Elastic(GridWarp, RandomTransform):
         scope, given, first = trace.scope, self.arguments, trace[next(iter(steps))]
         for key in steps:
             self._require_fit(trace[key], first)
-        drawn, shape = scope.draws.coin(given["prob"]), self.output_shape(first)
+        drawn, shape = scope.draws.bernoulli(given["prob"]), self.output_shape(first)
         with scope.only(drawn):
             [magnitude] = scope.draws.uniform("magnitude", *_pair("magnitude_range", given["magnitude_range"]))
             field, details = self.field(first, shape, magnitude)

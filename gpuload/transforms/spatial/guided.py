@@ -139,7 +139,9 @@ class GuidedCrop(RandomTransform):
         setting = trace.scope.setting
         trace[_WEIGHTS] = weights = self.weights(trace, grid)
         ratios, (planes, lines) = self.class_ratios(grid, weights.channels), centres.sum_weights(weights)
-        if trace.scope.is_bespoke and (setting.keeps_details or setting.is_direct):  # it waits for the device anyway
+        if trace.scope.may_specialise and (
+            setting.keeps_details or setting.is_direct
+        ):  # it waits for the device anyway
             self.review(grid, centres.total_weights(weights, planes))
         parents = trace.repeat(self.arguments["num_samples"])
         weights = trace[_WEIGHTS]

@@ -43,7 +43,7 @@ def resampled_to(volume: Volume, targets: Array, shape: Array, how: Resampling) 
     changes = ~((close[0] | close[1]) & (shape == volume.shape).all(axis=0))
     with volume.scope.only(None if changes.all() else changes):
         # A lazy step starts a merged warp even where it changes nothing, or a row would depend on its neighbours.
-        if volume.scope.is_bespoke and not changes.any() and not volume.scope.lazy:
+        if volume.scope.may_specialise and not changes.any() and not volume.scope.lazy:
             return volume.changed().noted()
         return warp(volume, maps[:, :-1].transpose(1, 2, 0), shape, how.sampler(volume))
 

@@ -78,7 +78,7 @@ class CopyItemsd(DictForm, form=_Copy):
             if key not in present:
                 continue
             if name in trace:
-                raise trace.fault(f"the sample already has this key, which was to take a copy of {key!r}", name)
+                raise trace.error(f"the sample already has this key, which was to take a copy of {key!r}", name)
             value = trace.values[key]
             trace[key] = trace[name] = value.cheap() if isinstance(value, Volume) else value
             if key in trace.known:
@@ -188,7 +188,7 @@ class DeleteItemsd(DictForm, form=_Delete, per_key="use_re"):
 
     def lower(self, trace: Trace) -> None:
         if trace.form is not dict:
-            raise trace.fault(f"{self.name} needs a dict, but the sample is not one")
+            raise trace.error(f"{self.name} needs a dict, but the sample is not one")
         for key, step in self.steps.items():
             top, *inner = self._paths[key]
             if not inner:

@@ -11,7 +11,7 @@ import torch
 
 from gpuload.core.dtypes import as_dtype
 from gpuload.primitives import channels, pointwise
-from gpuload.primitives.reduce import audit, sound
+from gpuload.primitives.reduce import assert_finite, audit
 from gpuload.primitives.structs import Struct, f64, i32
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, numbers, option, require, unsupported, whole_numbers
@@ -86,7 +86,7 @@ class ConvertToMultiChannelBasedOnBratsClasses(ArrayTransform):
         volume.require(label.channels == 1, lambda _: f"a BraTS label has one channel, and this has {label.channels}")
         label, enhancing = label.cheap(), self.et_label
         regions = [_among(label, labels) for labels in ((1, enhancing), (1, 2, enhancing), (enhancing,))]
-        return channels.concatenate(regions).but(suspect=False)
+        return channels.concatenate(regions).but(may_have_nan=False)
 
 
 class ConvertToMultiChannelBasedOnBratsClassesd(
@@ -113,7 +113,7 @@ class LabelToMask(ArrayTransform):
     def apply(self, volume: Volume) -> Volume:
         labels, count = [int(label) for label in as_tuple(self.select_labels)], volume.channels
         if count == 1:
-            return _among(volume, labels).but(suspect=False)
+            return _among(volume, labels).but(may_have_nan=False)
         fits = all(-count <= label < count for label in labels)
         volume.require(fits, lambda _: f"it has {count} channels, but select_labels={self.select_labels!r}")
         picked = channels.picked(volume, [label % count for label in labels])
@@ -155,7 +155,7 @@ class AsDiscrete(OnAnyValue):
     def apply(self, volume: Volume) -> Volume:
         dtype, volume = self.output_dtype(volume), volume.changed()
         if self.argmax or self.to_onehot is not None:
-            volume = sound(channels.channel_first(volume))
+            volume = assert_finite(channels.channel_first(volume))
         known_classes = volume.channels if self.argmax else None
         if self.argmax:
             volume = channels.maximum(volume, position=True).but(dtype=torch.float32)
@@ -187,7 +187,7 @@ class AsDiscreted(DictForm, form=AsDiscrete, per_key="argmax to_onehot threshold
 def _one_hot(label: Volume, classes: int, known_classes: int | None) -> Volume:
     label.require(label.channels == 1, lambda _: f"to_onehot needs one channel, and it has {label.channels}")
     label = label.cheap()
-    if label.scope.is_bespoke and (known_classes is None or known_classes > classes):
+    if label.scope.may_specialise and (known_classes is None or known_classes > classes):
         _, _, low, high = audit(label)
         label.require(
             (low > -1) & (high < classes),

@@ -64,9 +64,9 @@ class _Calls(ArrayTransform):
         return OwnStep(Marked(call, marks_of(self.arguments["func"])), name)
 
     def drawn(self, samples: list[Sample], placed: Placed) -> list[bool]:
-        keys = np.array([sample.key for sample in samples], np.uint64)
-        coin = Draws(keys, placed.position).coin(getattr(self, "prob", 1))
-        return [True] * len(samples) if coin is None else list(coin.tolist())
+        keys = np.array([sample.seed for sample in samples], np.uint64)
+        bernoulli = Draws(keys, placed.position).bernoulli(getattr(self, "prob", 1))
+        return [True] * len(samples) if bernoulli is None else list(bernoulli.tolist())
 
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         step = self.as_own_step(self.called_on, self.name)

@@ -118,7 +118,7 @@ class LoadImage(ArrayTransform):
 
     def add_meta(self, trace: Trace, key: Key, dicts: Any) -> None:
         if trace.form is not None:
-            raise trace.fault("LoadImage(image_only=False) needs a bare path for a sample; use LoadImaged")
+            raise trace.error("LoadImage(image_only=False) needs a bare path for a sample; use LoadImaged")
         trace.form, trace.values = tuple, {0: trace.values[key], 1: dicts}
 
     def _meta_dict(self, decoded: _Decoded) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class _LoadKey(LoadImage):
     def add_meta(self, trace: Trace, key: Key, dicts: Any) -> None:
         [name] = self.other_written_keys(key)
         if name in trace and not self.overwriting:
-            raise trace.fault("the sample already has this key, and overwriting=False", name)
+            raise trace.error("the sample already has this key, and overwriting=False", name)
         trace[name] = dicts
 
 

@@ -56,7 +56,7 @@ class OnAnyValue(ArrayTransform):
         try:
             return self.convert(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise trace.fault(f"{self.name} cannot take {reprlib.repr(value)}: {error}", key, row) from error
+            raise trace.error(f"{self.name} cannot take {reprlib.repr(value)}: {error}", key, row) from error
 
     def convert(self, value: Any) -> Any:
         raise NotImplementedError

@@ -1,0 +1,166 @@
+"""The engine's dealings with the disk tier."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuload.cache.builder import SLAB_BYTES, Builder
+from gpuload.cache.disk.blob import Damaged
+from gpuload.cache.disk.tier import DiskTier, Recipe
+from gpuload.cache.entries import Entries, Tier
+from gpuload.cache.fingerprint import Identifier, digest
+from gpuload.cache.memory_cache import MemoryCache
+from gpuload.cache.options import Options
+from gpuload.core.conventions import is_label_name
+from gpuload.core.errors import DataError
+from gpuload.primitives.items import unpacked
+from gpuload.primitives.output import samples_of
+from gpuload.primitives.steps import grouped
+from gpuload.primitives.structs import Array, Mask
+
+log = logging.getLogger("gpuload")
+
+# Samples and their entries, in any order.
+Found = list[tuple[Array, Entries]]
+
+# Of the largest value: what a GPU and a CPU may differ by.
+_ROUNDING = 1e-5
+
+
+@dataclass
+class Fetched:
+    """`all_kept` is whether memory had room for all; `put_off` are samples that someone else is building."""
+
+    found: Found = field(default_factory=list)
+    all_kept: bool = True
+    has_built: bool = False
+    put_off: list[int] = field(default_factory=list)
+
+    def add(self, entries: Entries, is_kept: bool, samples: Array | None = None) -> None:
+        self.found.append((entries.slabs[0].samples if samples is None else samples, entries))
+        self.all_kept &= is_kept
+
+
+class DiskCache:
+    def __init__(self, head: Builder, resident: MemoryCache, identify: Identifier, options: Options) -> None:
+        assert options.store is not None
+        self._head, self._resident, split, store = head, resident, head.split, options.store()
+        self._needs_revalidation = identify.has_own_steps
+        # A key that only a crop calls a label is resampled as one, so it belongs to the key of the head.
+        labels = {key for key in split.label_keys if not is_label_name(key)}
+        recipe = Recipe.of(split.head, split.indexers, (labels, options.as_float16, head.check_results.takes_arrays))
+        budget = None
+        if options.disk is not None:
+            nearest = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
+            budget = options.disk.of(shutil.disk_usage(nearest).total)
+        self.disk = DiskTier(store, budget, head.data, identify, recipe, head.setting)
+
+    def put(self, plain: Entries, claims: set[int]) -> list[Entries]:
+        """Stores a slab that the head has just built, and returns it with its index."""
+        samples, indexers = plain.slabs[0].samples, self._head.split.indexers
+        indexed = self._head.copied(plain, samples, indexers) if indexers else []
+        handed_over = claims.intersection(samples.tolist())
+        self.disk.save(plain, indexed, plain.structures[0].keys, handed_over)
+        claims -= handed_over
+        return indexed or [plain]
+
+    def take(self, samples: list[int], fetched: Fetched) -> list[int]:
+        """Reads into memory what fits there, and leaves the rest to be read crop by crop. Returns what is missing."""
+        on_disk = {sample: found for sample in samples if (found := self.disk.look_up(sample))}
+        missing = [sample for sample in samples if sample not in on_disk]
+        kinds = [(entries.structures[0], has_index) for entries, has_index in on_disk.values()]
+        for group in grouped(np.array(list(on_disk)), kinds):
+            for members in self._slabs(group):
+                entries = Entries.joined([on_disk[sample][0] for sample in members])
+                try:
+                    self._take_slab(entries, members, on_disk[members[0]][1], fetched)
+                    continue
+                except Damaged as fault:
+                    self.disk.discard(fault)
+                except torch.OutOfMemoryError:
+                    if not self._resident.give_way():
+                        raise
+                missing += self.take(members.tolist(), fetched)
+        return missing
+
+    def _slabs(self, samples: Array) -> Iterator[Array]:
+        sizes = self.disk.sizes[:, samples].sum(axis=0)
+        numbers = (sizes.cumsum() - sizes) // SLAB_BYTES
+        return iter(np.split(samples, np.flatnonzero(np.diff(numbers)) + 1))
+
+    def stays_on_disk(self, samples: Array) -> Mask:
+        """Of those that have been seen there with their index, the ones for which memory has no room."""
+        footprints = self.disk.footprints[samples]
+        return np.asarray(
+            (footprints > 0) & ((footprints > self._resident.room) | (samples >= self._resident.capacity))
+        )
+
+    def _take_slab(self, entries: Entries, samples: Array, has_index: bool, fetched: Fetched) -> None:
+        head, sizes = self._head, self.disk.sizes[:, samples].sum(axis=0)
+        if has_index and self.stays_on_disk(samples).all():
+            head.check(entries, samples)
+            return fetched.add(entries, False, samples)
+        with head.turn(int(sizes.sum())):
+            slabs = head.copied(entries, samples, () if has_index else head.split.indexers)
+            if not has_index:
+                self.disk.save(None, slabs, entries.structures[0].keys, set())
+            head.setting.device.synchronize_stream()
+            for slab in slabs:
+                head.check(slab, slab.slabs[0].samples)
+                slab.tiers[:] = Tier.READ
+                fetched.add(slab, self._resident.offer(slab))
+
+    def read_whole(self, entries: Entries, samples: Array) -> None:
+        """Brings the rows that are on disk to the device."""
+        rows = np.flatnonzero(entries.tiers == Tier.DISK)
+        for group in grouped(rows, entries.structures[rows]):
+            [slab] = self._head.copied(entries.take(group), samples[group])
+            entries.put(group, slab)
+
+    def revalidate(self, samples: list[int]) -> int:
+        """The user's own step may depend on what no key can cover, so one stored entry is built again and compared.
+
+        Returns how many samples that decoded.
+        """
+        for sample in samples if self._needs_revalidation else ():
+            if (found := self.disk.look_up(sample, with_index=False)) is None:
+                continue
+            try:
+                stored = self._item(found[0], sample)
+                [built] = self._head.run(*self._head.decode([sample]), with_index=False)
+            except Damaged as fault:
+                self.disk.discard(fault)
+                continue
+            except DataError:  # it comes up again when the sample is built
+                built = None
+            self._needs_revalidation = False
+            if built is None or not _alike(stored, self._item(built, sample)):
+                log.warning(
+                    "Rebuilding the cache in %s: a step of your own now gives other results", self.disk.store.folder
+                )
+                self.disk.outdate()
+            return 1
+        return 0
+
+    def _item(self, entries: Entries, sample: int) -> Any:
+        return samples_of([self._head.trace(entries, np.array([sample]), np.arange(1))])[0].item
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray | torch.Tensor) and type(first) is type(second):
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return False
+        if str(first.dtype).removeprefix("torch.").startswith("float") and 0 not in first.shape:
+            a, b = torch.as_tensor(first).cpu().double(), torch.as_tensor(second).cpu().double()
+            return torch.allclose(a, b, 0, _ROUNDING * float(a.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
+    (form, values), (other_form, others) = unpacked(first), unpacked(second)
+    if form is None or form is not other_form:
+        return digest(first) == digest(second)
+    return list(values) == list(others) and all(_alike(values[key], others[key]) for key in values)

@@ -1,0 +1,1 @@
+"""The dataset classes, which are presets over one cache."""

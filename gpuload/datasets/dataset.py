@@ -1,0 +1,202 @@
+"""Datasets: a list of samples and a recipe, over one cache. The classes differ only in their presets."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from gpuload.backend import DeviceLike, check_device
+from gpuload.cache.cache import Cache
+from gpuload.cache.disk.store import FileStore
+from gpuload.cache.entries import Entries
+from gpuload.cache.options import Options
+from gpuload.core.draws import derive
+from gpuload.core.dtypes import as_dtype
+from gpuload.core.errors import DataError
+from gpuload.core.sizes import Budget, Size
+from gpuload.interop.monai import adopt
+from gpuload.loader.delivery import Delivery, Metadata
+from gpuload.loader.gathering import with_entries
+from gpuload.loader.schedule import Span
+from gpuload.loader.tail import Tail
+from gpuload.plan import Split
+from gpuload.plan.report import Plan
+from gpuload.transforms.arguments import is_number, option, require, whole_numbers
+from gpuload.transforms.base import Transform
+from gpuload.transforms.compose import Callables, Compose
+from gpuload.transforms.direct import torch_seed
+
+OnError = Literal["raise", "skip"]
+Folder = str | os.PathLike[str]
+
+
+def _split(transform: Callables, data: Sequence[Any]) -> Split:
+    recipe = adopt(transform, data)
+    return Split.of(recipe if type(recipe) is Compose else Compose(recipe, lazy=None))
+
+
+def _check_data(data: Any) -> None:
+    if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise TypeError(f"data must be a list of samples, got {type(data).__name__}. gpuload.datalist makes one.")
+
+
+def _snapshot(data: Sequence[Any]) -> Sequence[Any]:
+    """So that a list which the user goes on changing cannot part the cache from its samples."""
+    return [dict(item) if type(item) is dict else item for item in data] if isinstance(data, list) else data
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """Caches nothing: the loader's threads build every sample again, ahead of the loop.
+
+    `device` is where the kernels run and the results arrive; by default torch's current GPU at first use, or the CPU.
+    With `on_error="skip"`, a sample with a DataError is listed in `skipped`, and the loader puts another in its place.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Callables = None,
+        *,
+        device: DeviceLike = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        _check_data(data)
+        check_device(device)
+        options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
+        self._data, self._transform = data, transform
+        options.capacity = self._capacity()
+        self.cache = Cache(_snapshot(data), _split(transform, data), options)
+
+    def _capacity(self) -> int:
+        return 0
+
+    @property
+    def data(self) -> Sequence[Any]:
+        return self._data
+
+    @data.setter
+    def data(self, data: Sequence[Any]) -> None:
+        self.set_data(data)
+
+    def set_data(self, data: Sequence[Any]) -> None:
+        """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
+        _check_data(data)
+        self._data = data
+        self.cache.options.capacity = self._capacity()
+        self.cache.replace(_snapshot(data))
+
+    @property
+    def transform(self) -> Any:
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Callables) -> None:
+        self._transform = transform
+        self.cache.replace(self.cache.data, _split(transform, self.cache.data))
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.cache.split, partial(self.cache.dry_run, meta=False))
+
+    @property
+    def skipped(self) -> dict[int, DataError]:
+        return self.cache.skipped
+
+    def next_seed(self) -> int:
+        return self._transform.next_seed() if isinstance(self._transform, Transform) else torch_seed()
+
+    def __len__(self) -> int:
+        return len(self.cache.data)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One finished sample, or the list of its crops. A slice or a list of indices gives a Subset."""
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        if np.ndim(index):
+            return Subset(self, index)
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is outside a dataset of {len(self)} samples")
+        engine, samples = self.cache.engine, np.array([operator.index(index) % len(self)])
+        engine.check_files(samples)
+        keys = derive(self.next_seed() if engine.split.tail else 0, samples)
+        tail = Tail(engine.split, engine.setting, Delivery(metadata=Metadata()))
+
+        def finished(span: Span, entries: Entries) -> Any:
+            item = tail.item(span, entries)
+            engine.hits[entries.tiers[0]] += 1
+            return item
+
+        item = with_entries(engine, Span(0, np.arange(2), samples, keys), np.arange(len(self)), [], finished)
+        engine.flush()
+        return item
+
+
+class CacheDataset(Dataset):
+    """Keeps the head's results in VRAM up to `vram_budget`, then in pinned host memory up to `host_budget`.
+
+    Only the first min(cache_num, len * cache_rate) samples are kept in memory. With a `cache_dir`, all are kept on disk
+    too, for this run and the next; without one, the rest are built again as they are needed.
+    `num_workers` threads fill the cache when a loader first needs it, or sample by sample with `runtime_cache`.
+    Batches are always contiguous copies, which satisfies any `copy_cache` and `as_contiguous`.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Callables = None,
+        cache_num: int = sys.maxsize,
+        cache_rate: float = 1.0,
+        num_workers: int | None = None,
+        progress: bool = True,
+        copy_cache: bool = True,
+        as_contiguous: bool = True,
+        hash_as_key: bool = False,
+        hash_func: Callable[..., bytes] | None = None,
+        runtime_cache: bool | str = False,
+        *,
+        vram_budget: Size | None = None,
+        host_budget: Size | None = None,
+        cache_dir: Folder | None = None,
+        disk_budget: Size | None = None,
+        cache_dtype: Any = None,
+        device: DeviceLike = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        whole_numbers("cache_num", cache_num, least=0)
+        whole_numbers("num_workers", num_workers, least=0, optional=True)
+        require(
+            is_number(cache_rate) and 0 <= cache_rate <= 1, f"cache_rate must be between 0 and 1, got {cache_rate!r}"
+        )
+        require(not hash_as_key and hash_func is None, "hash_as_key and hash_func are not supported: leave them out")
+        require(
+            runtime_cache in (False, True, "threads"),
+            f"runtime_cache must be False, True or 'threads': {runtime_cache!r}",
+        )
+        require(cache_dtype is None or as_dtype(cache_dtype) == torch.float16, "cache_dtype must be None or 'float16'")
+        self._cache_num, self.cache_rate = int(cache_num), cache_rate
+        super().__init__(data, transform, device=device, on_error=on_error)
+        options = self.cache.options
+        options.vram = None if vram_budget is None else Budget.parse(vram_budget, "vram_budget")
+        options.host = None if host_budget is None else Budget.parse(host_budget, "host_budget")
+        options.fills_first, options.progress, options.as_float16 = not runtime_cache, progress, cache_dtype is not None
+        require(cache_dir is not None or disk_budget is None, "disk_budget needs a cache_dir")
+        self.cache_dir = None if cache_dir is None else Path(cache_dir).expanduser().resolve()
+        options.store = None if self.cache_dir is None else partial(FileStore, self.cache_dir)
+        options.disk = None if disk_budget is None else Budget.parse(disk_budget, "disk_budget")
+        options.workers = None if num_workers is None else max(1, num_workers)
+
+    def _capacity(self) -> int:
+        return min(self._cache_num, int(len(self._data) * self.cache_rate))
+
+    @property
+    def cache_num(self) -> int:
+        return self.cache.options.capacity

@@ -1,0 +1,1 @@
+"""Adapters, which take over the datasets and transforms of other libraries."""

@@ -1,0 +1,24 @@
+"""Which of MONAI's objects a translated step stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from gpuload.primitives.items import Key
+
+T = TypeVar("T")
+
+
+class Unsupported(Exception):
+    """Something cannot be taken over faithfully. The message tells the user why."""
+
+
+def standing_for(step: T, originals: Mapping[Key, Any]) -> T:
+    """An original for each key that the step acts on. A step without keys has the one key None."""
+    object.__setattr__(step, "_originals", originals)
+    return step
+
+
+def originals_of(step: object) -> Mapping[Key, Any]:
+    return getattr(step, "_originals", {})

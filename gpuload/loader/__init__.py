@@ -1,0 +1,1 @@
+"""The DataLoader: its order of samples, its iterators, and the making of batches."""

@@ -1,0 +1,562 @@
+"""MONAI's loaders and datasets under `wrap`."""
+
+import pickle
+import random
+
+import monai.data as D
+import monai.transforms as M
+import numpy as np
+import pytest
+import torch
+from monai.apps import DecathlonDataset, MedNISTDataset
+from torch.utils import data as torch_data
+
+import gpuload
+from gpuload.loader import routing, trials
+from tests.support import assert_identical, numpy, save_nifti, volume, write_scans
+from tests.wrapping import BOTH, assert_alike, form_of, head, ids_of
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return write_scans(tmp_path_factory.mktemp("scans"), 5)
+
+
+def fixed():
+    return M.Compose([*head(), M.CenterSpatialCropd(BOTH, 12), M.RandFlipd(BOTH, 1.0, 1)])
+
+
+def augmented(*more):
+    return M.Compose([*head(), M.RandCropByPosNegLabeld(BOTH, "label", 8, num_samples=2), *more])
+
+
+def on_cpu(loader, **options):
+    return gpuload.wrap(loader, output_device="cpu", **options)
+
+
+def is_translated(loader):
+    return "prefetch" not in str(loader.plan)
+
+
+class Renamed(D.CacheDataset):
+    def describe(self):
+        return "a subclass that leaves item access alone"
+
+
+def of_two_recipes(files, _):
+    other = M.Compose([*head(), M.CenterSpatialCropd(BOTH, 12)])
+    return torch_data.Subset(
+        D.Dataset(files[:2], fixed()) + D.CacheDataset(files[2:], other, progress=False), [4, 0, 1, 3]
+    )
+
+
+DATASETS = {
+    "plain": lambda files, _: D.Dataset(files, fixed()),
+    "filled": lambda files, _: D.CacheDataset(files, fixed(), progress=False),
+    "half filled": lambda files, _: D.CacheDataset(files, fixed(), cache_rate=0.5, progress=False),
+    "lazily filled": lambda files, _: D.CacheDataset(files, fixed(), runtime_cache=True),
+    "subclass": lambda files, _: Renamed(files, fixed(), progress=False),
+    "persistent": lambda files, folder: D.PersistentDataset(files, fixed(), folder),
+    "lmdb": lambda files, folder: D.LMDBDataset(
+        files, fixed(), folder, progress=False, lmdb_kwargs={"map_size": 1 << 26}
+    ),
+    "subset": lambda files, _: torch_data.Subset(D.CacheDataset(files, fixed(), progress=False)[1:], [3, 0, 2]),
+    "one recipe": lambda files, _: D.Dataset(files[3:], recipe := fixed()) + D.Dataset(files[:2], recipe),
+    "two recipes": of_two_recipes,
+}
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+def test_batches_are_the_originals(files, tmp_path, kind, device):
+    loader = D.DataLoader(DATASETS[kind](files, tmp_path), batch_size=2)
+    wrapped = on_cpu(loader, device=device)
+    assert not wrapped.plan.fallbacks
+    assert (len(wrapped), wrapped.batch_size, wrapped.dataset) == (len(loader), 2, loader.dataset)
+    ours, theirs = list(wrapped), list(loader)
+    if kind in ("persistent", "lmdb"):  # MONAI's own entries may lose their affines
+        assert (tmp_path / "gpuload").is_dir()
+        assert wrapped.cache.stats().disk_items == len(files)
+        theirs = list(D.DataLoader(D.Dataset(files, fixed()), batch_size=2))
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [D.DataLoader, D.ThreadDataLoader, torch_data.DataLoader])
+def test_each_loader_keeps_its_way_of_collating_crops(files, kind):
+    loader = kind(D.Dataset(files, augmented()), batch_size=2, drop_last=True)
+    assert form_of(list(on_cpu(loader))) == form_of(list(loader))
+
+
+def test_your_own_collate_gets_what_it_got(files):
+    def collate(items):
+        return {"names": [item["image"].meta["filename_or_obj"] for item in items], "first": items[0]["image"]}
+
+    loader = D.DataLoader(D.Dataset(files, fixed()), batch_size=2, collate_fn=collate)
+    assert_alike(list(on_cpu(loader)), list(loader))
+
+
+@pytest.mark.parametrize("options", [{"collate_fn": D.pad_list_data_collate, "batch_size": 3}, {"batch_size": None}])
+def test_padding_and_no_batching(files, options):
+    loader = torch_data.DataLoader(D.Dataset(files, M.Compose(head())), **options)
+    assert_alike(list(on_cpu(loader)), list(loader))
+
+
+def test_samplers_are_followed(files):
+    dataset = D.Dataset(files, fixed())
+    assert ids_of(gpuload.wrap(D.DataLoader(dataset, sampler=[4, 4, 1]))) == [4, 4, 1]
+    by_batch = gpuload.wrap(D.DataLoader(dataset, batch_sampler=[[3], [0, 2]]))
+    assert [batch["id"].tolist() for batch in by_batch] == [[3], [0, 2]]
+    weighted = torch_data.WeightedRandomSampler([0, 1, 0, 1, 0], 20)
+    assert set(ids_of(gpuload.wrap(D.DataLoader(dataset, sampler=weighted)))) == {1, 3}
+
+
+class Pairs(torch_data.Sampler):
+    """Moves on with each pass."""
+
+    def __init__(self):
+        self.starts = [0, 1, 2]
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield [self.starts.pop(0), 4]
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [lambda: torch_data.BatchSampler(range(5), 2, False), lambda: [[3], [0, 2]], Pairs, lambda: (p for p in [[1, 2]])],
+    ids=["torch's", "a list", "with state", "a generator"],
+)
+def test_a_sampler_of_lists_without_a_batch_size(files, sampler):
+    ours, theirs = (D.DataLoader(D.Dataset(files, fixed()), batch_size=None, sampler=sampler()) for _ in range(2))
+    assert_alike(list(on_cpu(ours)), list(theirs))
+
+
+def test_a_sampler_of_lists_is_refused_where_it_cannot_be_followed(files):
+    for dataset, options in ((D.Dataset(files, fixed()), {"cache": True}), (gpuload.Dataset(files), {})):
+        with pytest.raises(ValueError, match="batch_sampler"):
+            gpuload.wrap(D.DataLoader(dataset, batch_size=None, sampler=[[0, 1]]), **options)
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, fixed()), batch_size=None, sampler=[1, 0])))
+
+
+def two_views(data):
+    return [data, data]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [M.RandSpatialCropSamplesd(BOTH, 8, 2), M.RandSpatialCropSamplesd(BOTH, 4, 3)],
+        [M.Compose([M.RandSpatialCropSamplesd(BOTH, 8, 2), M.RandSpatialCropSamplesd(BOTH, 4, 3)])],
+        [M.RandSpatialCropSamplesd(BOTH, 8, 3), two_views],
+        [two_views, M.RandSpatialCropSamplesd(BOTH, 8, 3)],
+    ],
+    ids=["in a row", "nested", "your own last", "your own first"],
+)
+def test_crops_of_crops_are_batched_as_before(files, steps):
+    loader = D.DataLoader(D.Dataset(files[:2], M.Compose([*head(), *steps])), batch_size=2)
+    assert form_of(list(on_cpu(loader))) == form_of(list(loader))
+
+
+def test_a_choice_between_crops_is_translated(files):
+    choice = M.OneOf([M.RandSpatialCropSamplesd(BOTH, 8, 2) for _ in range(2)])
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, M.Compose([*head(), choice, lambda data: data])))))
+
+
+def test_a_distributed_sampler_is_followed_through_its_own_set_epoch(files):
+    dataset = D.Dataset(files, fixed())
+    sampler = D.DistributedSampler(dataset, num_replicas=2, rank=1)
+    wrapped = gpuload.wrap(D.DataLoader(dataset, sampler=sampler))
+    assert wrapped.sampler is sampler
+    for epoch in (3, 0, 7):
+        sampler.set_epoch(epoch)
+        assert ids_of(wrapped) == list(sampler)
+
+
+def test_seeding_carries_over(files):
+    def run(seed, generator=None):
+        torch.manual_seed(seed)
+        recipe = augmented(M.RandGibbsNoised("image", 1.0))
+        wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), shuffle=True, generator=generator))
+        return torch.cat([batch["image"].as_tensor() for _ in range(2) for batch in wrapped])
+
+    assert torch.equal(run(0), run(0))
+    assert not torch.equal(run(0), run(1))
+    assert not torch.equal(*run(0).chunk(2))
+    assert torch.equal(run(0, torch.Generator().manual_seed(5)), run(1, torch.Generator().manual_seed(5)))
+
+
+def test_a_budget_overrides_cache_rate(files):
+    def cached(dataset, **budgets):
+        wrapped = gpuload.wrap(D.DataLoader(dataset), **budgets)
+        list(wrapped)
+        return wrapped.cache.stats().vram_items + wrapped.cache.stats().host_items
+
+    assert cached(D.Dataset(files, fixed())) == 5
+    assert cached(D.CacheDataset(files, fixed(), cache_rate=0)) == 0
+    assert cached(D.CacheDataset(files, fixed(), cache_num=2, progress=False)) == 2
+    assert cached(D.CacheDataset(files, fixed(), cache_rate=0), vram_budget="1GB") == 5
+
+
+def test_a_filled_cache_is_the_source_and_is_left_alone(tmp_path, caplog):
+    routing._tell_once.cache_clear()
+    loader = D.DataLoader(D.CacheDataset(write_scans(tmp_path, 2), fixed(), progress=False))
+    before = list(loader)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    for _ in range(2):
+        ours = list(on_cpu(loader))
+        assert_alike(ours, before)
+        ours[0]["image"].zero_()
+    assert_alike(list(loader), before)
+    assert caplog.text.count("cache_rate=0") == 1
+
+
+@pytest.mark.parametrize("cached", [1, 5], ids=["no channel axis yet", "after the head"])
+def test_a_step_right_after_a_filled_cache_gets_metatensors(files, cached):
+    steps = head()
+    recipe = M.Compose([*steps[:cached], Counted("image").__call__, *steps[cached:]])
+    loader = D.DataLoader(D.CacheDataset(files, recipe, progress=False))
+    assert_alike(list(on_cpu(loader)), list(loader))
+
+
+def test_wrapping_twice(files):
+    wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, fixed())), vram_budget="1GB")
+    assert gpuload.wrap(wrapped) is gpuload.wrap(wrapped, vram_budget="1GB") is wrapped
+    plain = gpuload.wrap(wrapped, meta=False)
+    assert type(next(iter(plain))["image"]) is torch.Tensor
+    assert plain.cache.stats().vram_budget == 10**9
+
+
+def test_later_changes_to_the_dataset_are_followed(files):
+    dataset = D.CacheDataset(files[:2], fixed(), progress=False)
+    loader = D.DataLoader(dataset)
+    wrapped = on_cpu(loader)
+    list(wrapped), list(loader)
+    cache = wrapped.cache
+    dataset.epoch = 1
+    assert wrapped.cache is cache
+    dataset.set_data(files[2:])
+    assert_alike(list(wrapped), list(loader))
+    dataset.transform.transforms[-1].prob = 0.0
+    assert_alike(list(wrapped), list(loader))
+
+
+class Counted(M.MapTransform):
+    """Adds 1, and notes what it was given."""
+
+    def __init__(self, keys):
+        super().__init__(keys)
+        self.given = []
+
+    def __call__(self, data):
+        image = data["image"]
+        self.given.append((type(image), image.device.type, tuple(image.shape), image.meta["filename_or_obj"]))
+        return {**data, "image": image + 1}
+
+
+@pytest.mark.parametrize(
+    ("dataset", "mark", "calls"),
+    [
+        (D.Dataset, lambda step: step, 10),
+        (D.Dataset, gpuload.deterministic, 5),
+        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step, 5),
+        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step.__call__, 10),
+    ],
+    ids=["plain dataset", "marked", "caching dataset", "bare function"],
+)
+def test_an_unknown_step_is_cached_only_where_that_is_safe(files, caplog, dataset, mark, calls, device):
+    step = Counted("image")
+    loader = D.DataLoader(dataset(files, M.Compose([*head(), mark(step), M.RandFlipd(BOTH, 1.0, 0)])))
+    wrapped = on_cpu(loader, host_budget="1GB", device=device)
+    ours = [list(wrapped) for _ in range(2)]
+    assert len(step.given) == calls
+    assert len(wrapped.plan.fallbacks) == 1
+    assert ("gpuload.deterministic" in caplog.text) == (calls == 10)
+    seen, step.given = set(step.given), []
+    assert_alike(ours[1], list(loader))
+    assert seen == set(step.given)
+
+
+def test_a_step_gets_numpy_and_plain_tensors_where_it_did(files):
+    def types(data):
+        return {**data, "types": f"{type(data['image'])} {type(data['label'])}"}
+
+    recipe = M.Compose([*head(), M.EnsureTyped("image", "numpy"), M.EnsureTyped("label", track_meta=False), types])
+    loader = D.DataLoader(D.Dataset(files, recipe))
+    assert_alike(list(on_cpu(loader)), list(loader))
+
+
+def test_geometry_that_a_step_changes_or_drops_goes_on_as_in_monai(files):
+    def stretch(data):
+        data["image"].affine = data["image"].affine @ torch.diag(torch.tensor([2.0, 1, 1, 1]).double())
+        return {**data, "label": data["label"].numpy()}
+
+    steps = head()
+    loader = D.DataLoader(D.Dataset(files, M.Compose([*steps[:2], stretch, steps[2], M.Spacingd(BOTH, 1.3)])))
+    with pytest.warns(UserWarning):
+        assert_alike(list(on_cpu(loader)), list(loader))
+
+
+@pytest.mark.parametrize("shape", [(7, 8, 9), (7, 8, 9, 2)])
+def test_another_reader_runs_as_it_is_and_is_cached(tmp_path, shape):
+    files = [{"image": save_nifti(tmp_path / "scan.nii", volume(shape), np.diag([-2.0, 1, 3, 1]))}]
+    files += [{"image": save_nifti(tmp_path / f"{index}.nii", volume(shape, index))} for index in (1, 2)]
+    steps = [M.LoadImaged("image", as_closest_canonical=True), M.EnsureChannelFirstd("image"), M.Spacingd("image", 1.7)]
+    loader = D.DataLoader(D.Dataset(files, M.Compose(steps)))
+    wrapped = on_cpu(loader, cache_dir=tmp_path / "cache")
+    assert_alike(list(wrapped), list(loader))
+    assert [fallback.split(":")[0] for fallback in wrapped.plan.fallbacks] == ["LoadImaged"]
+    assert wrapped.cache.stats().disk_items == 3
+    again = on_cpu(loader, cache_dir=tmp_path / "cache")
+    assert_alike(list(again), list(loader))
+    assert again.cache.stats().decoded == 1  # to check that the step still gives the same
+
+
+def test_dicom_is_what_monais_reader_gives(shared):
+    recipe = M.Compose([M.LoadImaged("image"), M.EnsureChannelFirstd("image"), M.ScaleIntensityd("image")])
+    loader = D.DataLoader(D.Dataset([{"image": str(shared / "data/dicom/CT_small.dcm")}], recipe))
+    assert_alike(list(on_cpu(loader)), list(loader))
+
+
+SPENT = [0.0]
+
+
+def spend(seconds):
+    SPENT[0] += seconds
+    return SPENT[0]
+
+
+@pytest.fixture
+def own_clock(monkeypatch):
+    """A step takes a millisecond and what it spends, whatever the machine's load."""
+    monkeypatch.setattr(trials, "perf_counter", lambda: spend(1e-3))
+
+
+def slow(data):
+    spend(0.1)
+    return data
+
+
+def test_workers_are_kept_for_slow_steps_in_python(files, own_clock, caplog):
+    loader = D.DataLoader(D.Dataset(files, M.Compose([*fixed().transforms, slow])), num_workers=2)
+    wrapped = on_cpu(loader)
+    assert "in 2 workers" in str(wrapped.plan)
+    assert wrapped.plan.fallbacks == ["slow: your own step, called once for each sample"]
+    assert "slow" in caplog.text
+    assert_alike(list(wrapped), list(D.DataLoader(D.Dataset(files, fixed()))))
+    assert is_translated(gpuload.wrap(loader, cache=True))
+
+
+@pytest.mark.parametrize(("slow_for", "keeps"), [(range(1, 5), True), ([0], False)])
+def test_more_than_the_first_sample_is_timed(files, own_clock, slow_for, keeps):
+    def uneven(data):
+        spend(0.003 * (data["id"] in slow_for))
+        return data
+
+    recipe = M.Compose([*head(), *[M.Identityd("image")] * 12, uneven])
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
+
+
+@pytest.mark.parametrize(("prob", "keeps"), [(1e-3, True), (1e-6, False)])
+def test_a_rare_slow_step_counts_by_its_probability(files, own_clock, prob, keeps):
+    def take_long(image):
+        spend(100)
+        return image
+
+    rare = M.RandLambdad("image", take_long, prob=prob)
+    recipe = M.Compose([*head(), *[M.Identityd("image")] * 10, rare]).set_random_state(0)
+    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
+    assert rare.prob == prob
+
+
+def test_trials_leave_a_filled_cache_alone(files):
+    def vandal(data):
+        data["image"] += 1
+        data["image"].meta["spoilt"] = True
+        data["image"].applied_operations.clear()
+        return data
+
+    dataset = D.CacheDataset(files, M.Compose([*head(), vandal, M.RandSpatialCropSamplesd(BOTH, 4, 2)]), progress=False)
+    held = dataset._cache[0]["image"]
+    before = held.clone()
+    gpuload.wrap(D.DataLoader(dataset, num_workers=2))
+    assert torch.equal(held, before) and held.applied_operations and "spoilt" not in held.meta
+
+
+def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files, own_clock):
+    recipe = M.Compose([*head(), gpuload.deterministic(slow)])
+    loader = D.DataLoader(D.Dataset(files, recipe), num_workers=2)
+    assert is_translated(gpuload.wrap(loader, host_budget="1GB"))
+    assert "in 2 workers" in str(gpuload.wrap(loader, host_budget="1kB").plan)
+
+
+def test_a_random_dataset_inside_another_is_not_frozen(files):
+    inner = D.Dataset(files, M.Compose([*head(), M.RandGaussianNoised("image", 1.0)]))
+    wrapped = gpuload.wrap(D.DataLoader(D.Dataset(inner, M.ScaleIntensityd("image"))))
+    assert not torch.equal(next(iter(wrapped))["image"], next(iter(wrapped))["image"])
+
+
+def test_a_subclass_with_its_own_item_access_is_not_translated(files):
+    class Noisy(D.Dataset):
+        def _transform(self, index):
+            return {**super()._transform(index), "noise": random.random()}
+
+    wrapped = gpuload.wrap(D.DataLoader(Noisy(files, fixed())))
+    assert len({float(batch["noise"]) for _ in range(2) for batch in wrapped}) == 10
+
+
+def test_unequal_affines_run_as_before_with_one_warning(tmp_path):
+    image = save_nifti(tmp_path / "image.nii", volume((9, 9, 9)), np.diag([2.0, 2, 2, 1]))
+    files = [{"image": image, "label": save_nifti(tmp_path / "label.nii", volume((9, 9, 9)))}] * 2
+    recipe = M.Compose([*head()[:2], M.RandSpatialCropd(BOTH, 4)])
+    with pytest.warns(UserWarning, match="grids") as caught:
+        assert len(list(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe))))) == 2
+    assert len(caught) == 1
+
+
+def test_an_error_in_a_step_arrives_with_the_file(files):
+    def fail(data):
+        raise KeyError("no such organ")
+
+    with pytest.raises(KeyError, match="no such organ") as caught:
+        list(gpuload.wrap(D.DataLoader(D.Dataset(files, M.Compose([*head(), fail])))))
+    assert "image_0.nii.gz" in str(caught.value.__notes__)
+
+
+def test_gpuloads_datasets_take_monais_transforms(files):
+    dataset = gpuload.CacheDataset(files, M.Compose([*fixed().transforms, Counted("image")]), progress=False)
+    theirs = D.DataLoader(D.Dataset(files, dataset.transform))
+    assert_alike(list(gpuload.DataLoader(dataset, meta=True, output_device="cpu")), list(theirs))
+    assert type(next(iter(gpuload.DataLoader(dataset)))["image"]) is torch.Tensor
+    assert_alike(list(gpuload.DataLoader(theirs.dataset, output_device="cpu")), list(theirs))
+
+
+def test_further_steps_follow_the_recipe(files):
+    loader = D.DataLoader(D.Dataset(files, fixed()))
+    wrapped = on_cpu(loader, transform=gpuload.transforms.RandFlipd("image", 1.0, 0))
+    np.testing.assert_array_equal(
+        numpy(next(iter(wrapped))["image"])[:, :, ::-1], numpy(next(iter(on_cpu(loader)))["image"])
+    )
+
+
+def test_a_wrapped_loader_can_be_pickled(files):
+    wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, augmented(M.RandGibbsNoised("image", 1.0)))), seed=0)
+    list(wrapped)
+    twin = pickle.loads(pickle.dumps(wrapped))
+    assert_identical(list(twin), list(wrapped))
+
+
+def test_public_datasets(shared):
+    recipe = M.Compose([*head()[:3], M.ResizeWithPadOrCropd(BOTH, 24)])
+    dataset = DecathlonDataset(shared / "data", "Task04_Hippocampus", "validation", recipe, val_frac=0.02, cache_rate=0)
+    pictures = MedNISTDataset(shared / "data/other", "training", M.LoadImaged("image"), cache_rate=0)
+    for loader in (D.DataLoader(dataset, batch_size=3), D.DataLoader(pictures, batch_size=3)):
+        assert not on_cpu(loader).plan.fallbacks
+        assert_alike(list(on_cpu(loader)), list(loader))
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "error", "words"),
+    [
+        (lambda dataset: dataset, {}, TypeError, "gpuload.DataLoader"),
+        (lambda dataset: iter(dataset), {}, TypeError, "takes a DataLoader"),
+        (D.DataLoader, {"vram_budget": "lots"}, ValueError, "vram_budget"),
+        (D.DataLoader, {"cache": False, "vram_budget": 0}, ValueError, "cache=False"),
+        (D.DataLoader, {"device": "tpu"}, ValueError, "device"),
+        (lambda dataset: D.DataLoader(dataset, sampler=[0]), {"shard": True}, ValueError, "sampler"),
+        (lambda dataset: gpuload.DataLoader(dataset), {"seed": 1}, ValueError, "already"),
+    ],
+)
+def test_what_cannot_be_wrapped_says_why(files, given, options, error, words):
+    with pytest.raises(error, match=words):
+        gpuload.wrap(given(D.Dataset(files, fixed())), **options)
+
+
+def test_a_replaced_inner_transform_is_noticed(files):
+    flip = M.Flipd("image", 0)
+    loader = D.DataLoader(D.Dataset(files, M.Compose([*head(), flip])))
+    wrapped = gpuload.wrap(loader, output_device="cpu")
+    list(wrapped)
+    flip.flipper = M.Flip(1)
+    assert_alike(list(wrapped), list(loader))
+
+
+def test_verify_takes_nan_in_both_for_equal(files):
+    recipe = M.Compose([*head(), M.Lambdad("label", lambda label: label / label)])
+    assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["label"][:2] == (0, 0)
+
+
+def test_verify(files):
+    found = gpuload.verify(D.DataLoader(D.Dataset(files, augmented(M.ScaleIntensityd("image")))), samples=2)
+    assert (found.samples, found.left_out) == ([0, 4], ["RandCropByPosNegLabeld"])
+    assert found.largest_difference < 1e-5
+    assert found.monai_seconds > 0 < found.gpuload_seconds
+    assert "MONAI" in str(found)
+    drifting = iter(range(1000))
+    recipe = M.Compose([*head(), M.Lambdad("image", lambda image: image + next(drifting))])
+    assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["image"].share == 1
+    with pytest.raises(ValueError, match="nothing to compare"):
+        gpuload.verify(D.DataLoader(torch_data.TensorDataset(torch.ones(2))))
+
+
+@pytest.mark.parametrize("column", [list, np.array, torch.tensor])
+def test_labels_and_lists_that_change_in_place_are_followed(files, column):
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self):
+            self.paths, self.labels = [item["image"] for item in files], column(list(range(len(files))))
+            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True), M.CenterSpatialCrop(8)])
+            self.log = []
+
+        def __len__(self):
+            return len(self.paths)
+
+        def __getitem__(self, index):
+            return self.transforms(self.paths[index]), self.labels[index]
+
+    loader = D.DataLoader(Labelled(), batch_size=2)
+    wrapped = on_cpu(loader)
+    assert is_translated(wrapped)
+    list(wrapped)
+    cache = wrapped.cache
+    loader.dataset.log.append("an epoch")
+    list(wrapped)
+    assert wrapped.cache is cache
+    loader.dataset.labels[0] = 9
+    assert_alike(list(wrapped), list(loader))
+    loader.dataset.paths.reverse()
+    assert_alike(list(wrapped), list(loader))
+
+
+def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
+    loader = D.DataLoader(D.Dataset([dict(item) for item in files], fixed()), batch_size=2)
+    wrapped = on_cpu(loader)
+    list(wrapped)
+    loader.dataset.data[0]["image"] = files[3]["image"]
+    loader.dataset.data[0]["label"] = files[3]["label"]
+    assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize("held", [dict, list])
+def test_labels_in_a_dict_or_in_rows_that_change_in_place_are_followed(files, held):
+    class Labelled(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = {0: [files[0]["image"], 7]} if held is dict else [[files[0]["image"], 7]]
+            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True)])
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.transforms(self.rows[index][0]), self.rows[index][1]
+
+    wrapped = gpuload.wrap(D.DataLoader(Labelled()))
+    assert is_translated(wrapped)
+    for label in (7, 8):
+        wrapped.dataset.rows[0][1] = label
+        assert [int(labels) for _, labels in wrapped] == [label]
+
+
+def test_verify_looks_into_a_nested_recipe(files):
+    found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([augmented()]))), samples=1)
+    assert (found.left_out, list(found.differences)) == (["RandCropByPosNegLabeld"], list(BOTH))

@@ -1,0 +1,515 @@
+"""Datasets of arrays, the user's own, and any other."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import random
+import types
+from typing import ClassVar
+
+import monai.data as D
+import monai.transforms as M
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+import gpuload
+from gpuload import transforms as T
+from gpuload.backend import get_device
+from gpuload.loader import cached_items
+from gpuload.loader.passthrough import can_pin
+from tests.support import assert_identical, save_nifti, volume
+from tests.wrapping import assert_alike, form_of, ids_of
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scans")
+    return [save_nifti(folder / f"{index}.nii.gz", volume((9, 10, 11), index)) for index in range(4)]
+
+
+def on_cpu(loader, **options):
+    return gpuload.wrap(loader, output_device="cpu", **options)
+
+
+def is_prefetched(loader):
+    return "prefetch" in str(loader.plan)
+
+
+class Labelled(Dataset):
+    def __init__(self, files, transforms):
+        self.files, self.labels, self.transforms = files, [10 + index for index in range(len(files))], transforms
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), self.labels[i]
+
+
+class AsDict(Labelled):
+    def __getitem__(self, i):
+        return {"class": np.eye(4)[i], "scan": self.transforms(self.files[i]), "name": self.files[i]}
+
+
+def steps(T=M, *more):
+    return T.Compose([T.LoadImage(), T.EnsureChannelFirst(), T.ScaleIntensity(), *more, T.RandFlip(1.0, 1)])
+
+
+def loaded():
+    return M.Compose(steps().transforms[1:])
+
+
+FULL_SPEED = {
+    "own": lambda paths: Labelled(paths, steps()),
+    "own dict": lambda paths: AsDict(paths, steps()),
+    "own step": lambda paths: Labelled(paths, steps(M, gpuload.deterministic(lambda image: image * 3))),
+    "images": lambda paths: D.ImageDataset(paths, transform=loaded()),
+    "images and classes": lambda paths: D.ImageDataset(paths, labels=np.eye(4), transform=loaded()),
+    "all three": lambda paths: D.ImageDataset(paths, paths[::-1], [3, 1, 2, 0], loaded(), loaded(), M.ToTensor()),
+    "arrays": lambda paths: D.ArrayDataset(paths, steps(), paths[::-1], steps(M, M.Resize((4, 5, 6)))),
+    "one array": lambda paths: D.ArrayDataset(paths, steps()),
+}
+
+
+@pytest.mark.parametrize("kind", FULL_SPEED)
+def test_parts_go_through_the_kernels(paths, kind):
+    loader = D.DataLoader(FULL_SPEED[kind](paths), batch_size=3)
+    wrapped = on_cpu(loader)
+    assert not is_prefetched(wrapped)
+    assert_alike(list(wrapped), list(loader))
+    assert wrapped.cache.stats().host_items == len(paths)
+
+
+def test_your_own_dataset_with_gpuloads_transforms(paths):
+    loader = DataLoader(Labelled(paths, steps(T)), batch_size=2)
+    assert not is_prefetched(gpuload.wrap(loader))
+    assert_identical(list(on_cpu(loader)), [[image.cpu(), label] for image, label in loader])
+
+
+def test_an_image_and_its_mask_share_their_draws(paths):
+    def recipe(*own):
+        shared = [M.RandSpatialCrop(6), M.RandRotate90(0.5), M.RandAffine(0.5, rotate_range=1, mode="nearest")]
+        return M.Compose([M.LoadImage(ensure_channel_first=True), *shared[:1], *own, *shared[1:]])
+
+    dataset = D.ArrayDataset(paths * 4, recipe(M.ShiftIntensity(1)), paths * 4, recipe())
+    wrapped = gpuload.wrap(D.DataLoader(dataset, batch_size=16))
+    assert not wrapped.plan.fallbacks
+    [(images, masks)] = wrapped
+    assert torch.equal(images, masks + 1)
+    assert len({tuple(image.flatten().tolist()) for image in images}) > 12
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        M.RandBiasField(prob=1),
+        M.RandCoarseDropout(2, 3, prob=1),
+        M.RandCoarseDropout(2, 3, fill_value=0, prob=1),
+        M.RandCoarseShuffle(2, 3, prob=1),
+        M.RandRicianNoise(prob=1),
+        M.RandSimulateLowResolution(prob=1),
+    ],
+)
+def test_steps_whose_dict_form_draws_for_each_key_stay_paired(step):
+    scans = np.random.default_rng(0).random((4, 1, 12, 12, 12), np.float32)
+    for images, masks in on_cpu(D.DataLoader(D.ArrayDataset(scans, step, scans, copy.deepcopy(step)), batch_size=2)):
+        assert torch.equal(images, masks)
+
+
+def test_parts_that_draw_differently_are_left_as_they_are(paths):
+    dataset = D.ArrayDataset(paths, steps(M, M.RandGaussianNoise()), paths, steps())
+    assert is_prefetched(gpuload.wrap(D.DataLoader(dataset)))
+
+
+class Doubled(Labelled):
+    def __getitem__(self, i):
+        return 2 * self.transforms(self.files[i]), self.labels[i]
+
+
+class Inspected(Labelled):
+    def __getitem__(self, i):
+        image = self.transforms(self.files[i])
+        return image + 1 if isinstance(image, torch.Tensor) else image, self.labels[i]
+
+
+class RarelyRandom(Labelled):
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), 0 if random.random() < 1e-9 else self.labels[i]
+
+
+class OwnGenerator(Labelled):
+    generator = random.Random(0)
+
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), 0 if self.generator.random() < 1e-9 else self.labels[i]
+
+
+class HiddenGenerator(Labelled):
+    draw = random.Random(0).random
+
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), self.draw()
+
+
+NUMPYS, PYTHONS, TORCHS = np.random.default_rng(0), random.Random(0), torch.Generator()
+SETTINGS = types.ModuleType("settings")
+SETTINGS.noise = {"labels": types.SimpleNamespace(generator=np.random.RandomState(0))}
+
+
+def closure(generator):
+    return lambda i: generator.random()
+
+
+RARE_DRAWS = {
+    "numpy": lambda i: NUMPYS.random(),
+    "python": lambda i: PYTHONS.random(),
+    "torch": lambda i: torch.rand((), generator=TORCHS),
+    "another module": lambda i: SETTINGS.noise["labels"].generator.rand(),
+    "closure": closure(np.random.default_rng(0)),
+    "default": lambda i, draw=NUMPYS.random: draw(),
+    "one item": lambda i: NUMPYS.random() if i == 2 else 1,
+    "fresh numpy": lambda i: np.random.default_rng().random(),
+    "fresh python": lambda i: random.Random().random(),
+    "system": lambda i: random.SystemRandom().random(),
+}
+
+
+def relabelled_by(draw):
+    class Relabelled(Labelled):
+        def __getitem__(self, i):
+            return self.transforms(self.files[i]), 0 if draw(i) < 1e-12 else self.labels[i]
+
+    return Relabelled
+
+
+@pytest.mark.parametrize("kind", RARE_DRAWS)
+def test_a_rare_draw_from_any_generator_is_not_frozen(paths, kind):
+    assert is_prefetched(gpuload.wrap(DataLoader(relabelled_by(RARE_DRAWS[kind])(paths, steps()))))
+
+
+@pytest.mark.parametrize("draw", [lambda i: np.random.default_rng(i).random(), lambda i: NUMPYS is not None])
+def test_a_generator_that_is_seeded_by_the_index_or_is_not_used_is_no_obstacle(paths, draw):
+    assert not is_prefetched(gpuload.wrap(DataLoader(relabelled_by(draw)(paths, steps()))))
+
+
+MEMORISED = {}
+
+
+class MemorisingInItsModule(Labelled):
+    def __getitem__(self, i):
+        if i not in MEMORISED:
+            MEMORISED[i] = self.transforms(self.files[i])
+        return MEMORISED[i], self.labels[i]
+
+
+class MemorisingInItsClass(Labelled):
+    items: ClassVar = {"train": [None] * 4}
+
+    def __getitem__(self, i):
+        if self.items["train"][i] is None:
+            self.items["train"][i] = self.transforms(self.files[i]), self.labels[i]
+        return self.items["train"][i]
+
+
+class Twice(Labelled):
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), self.transforms(self.files[i])
+
+
+class Counting(Labelled):
+    reads = 0
+
+    def __getitem__(self, i):
+        self.reads += 1
+        return super().__getitem__(i)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(Doubled, Inspected, RarelyRandom, OwnGenerator, HiddenGenerator, Twice, Counting),
+        *(MemorisingInItsModule, MemorisingInItsClass),
+    ],
+)
+def test_anything_less_clear_is_only_prefetched(paths, kind):
+    loader = D.DataLoader(kind(paths, steps()), batch_size=2)
+    wrapped = on_cpu(loader)
+    assert is_prefetched(wrapped)
+    assert_alike([batch[0] for batch in wrapped], [batch[0] for batch in loader])
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda image, path: path.write_bytes(pickle.dumps(image))])
+def test_looking_into_a_dataset_leaves_no_file_behind(paths, tmp_path, save):
+    class Saving(Labelled):
+        def __getitem__(self, i):
+            image = self.transforms(self.files[i])
+            save(image, tmp_path / "kept")
+            return image, self.labels[i]
+
+    assert is_prefetched(gpuload.wrap(DataLoader(Saving(paths, steps()))))
+    assert not list(tmp_path.iterdir())
+
+
+class Table:
+    """Like a pandas Series, it is indexed by name and iterates over its values."""
+
+    def __init__(self, rows):
+        self.rows = dict(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        return iter(self.rows.values())
+
+    def __getitem__(self, name):
+        return self.rows[name]
+
+
+def labels_of(loader):
+    return torch.cat([labels for _, labels in loader]).flatten().tolist()
+
+
+PSEUDO_LABELS, DOUBLES = [0] * 4, False
+
+
+@pytest.mark.parametrize("place", ["table", "global", "rebound global", "file", "memory of a tensor"])
+def test_labels_are_followed_wherever_they_are_kept(paths, tmp_path, monkeypatch, place):
+    monkeypatch.setitem(globals(), "PSEUDO_LABELS", [0] * 4)
+    table, file, column = Table(enumerate([0] * 4)), tmp_path / "labels", torch.zeros(4, dtype=torch.int64)
+    file.write_text("0000")
+    read, change = {
+        "table": (table.__getitem__, lambda: table.rows.update({2: 7})),
+        "global": (lambda i: PSEUDO_LABELS[i], lambda: PSEUDO_LABELS.insert(2, 7)),
+        "rebound global": (lambda i: PSEUDO_LABELS[i], lambda: globals().update(PSEUDO_LABELS=[0, 0, 7, 0])),
+        "file": (lambda i: int(file.read_text()[i]), lambda: file.write_text("0070")),
+        "memory of a tensor": (column.__getitem__, lambda: column.numpy().put(2, 7)),
+    }[place]
+
+    class Pseudo(Labelled):
+        def __getitem__(self, i):
+            label = read(i)
+            return self.transforms(self.files[i]), label
+
+    wrapped = on_cpu(DataLoader(Subset(Pseudo(paths, steps()), [3, 2, 1]), batch_size=3))
+    cache = wrapped.cache
+    assert labels_of(wrapped) == labels_of(wrapped) == [0, 0, 0]
+    assert wrapped.cache is cache
+    change()
+    assert labels_of(wrapped) == [0, 7, 0]
+    assert not is_prefetched(wrapped)
+
+
+def test_a_global_that_turns_on_more_work_ends_the_caching(paths, monkeypatch):
+    class Switched(Labelled):
+        def __getitem__(self, i):
+            image = self.transforms(self.files[i])
+            return 2 * image if DOUBLES else image, self.labels[i]
+
+    loader = D.DataLoader(Switched(paths, steps()), batch_size=4)
+    wrapped = on_cpu(loader)
+    assert not is_prefetched(wrapped)
+    monkeypatch.setitem(globals(), "DOUBLES", True)
+    assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize("held", [dict, Table])
+def test_an_image_datasets_labels_are_taken_by_index_and_followed(paths, held):
+    labels = held({3: 13, 1: 11, 0: 10, 2: 12})
+    wrapped = on_cpu(D.DataLoader(D.ImageDataset(paths, labels=labels, transform=loaded()), batch_size=4))
+    assert labels_of(wrapped) == [10, 11, 12, 13]
+    getattr(labels, "rows", labels)[1] = 7
+    assert labels_of(wrapped) == [10, 7, 12, 13]
+    assert not is_prefetched(wrapped)
+
+
+def test_gpuloads_datasets_take_pairs_with_monais_transforms(paths):
+    dataset = gpuload.CacheDataset([(path, 7) for path in paths], steps(M, M.Lambda(torch.abs)), progress=False)
+    assert [fallback.split(":")[0] for fallback in dataset.plan.fallbacks] == ["Lambda"]
+    assert (dataset[0][0].shape, dataset[0][1]) == ((1, 9, 10, 11), 7)
+
+
+def test_gpuloads_datasets_can_be_concatenated(paths):
+    parts = [gpuload.CacheDataset(paths[i : i + 2], steps(T, *more)) for i, more in ((0, []), (2, [T.Flip(0)]))]
+    loader = gpuload.DataLoader(parts[0] + parts[1], batch_sampler=[[3, 0, 2], [1]], meta=True)
+    batch = next(iter(loader))
+    assert torch.equal(batch, torch.stack([parts[1][1], parts[0][0], parts[1][0]]))
+    assert [meta.source for meta in gpuload.metadata(batch)] == [paths[3], paths[0], paths[2]]
+    loader.cache.set_budget(vram=10_000, host=0)
+    assert loader.cache.stats().vram_budget == 10_000
+
+
+def test_previews(paths, tmp_path):
+    for kind in (Labelled, Doubled):
+        assert gpuload.wrap(D.DataLoader(kind(paths, steps()))).preview(tmp_path / "seen.png", count=2).exists()
+
+
+class Numbers(Dataset):
+    """Says which process read each item."""
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index == getattr(self, "broken", None):
+            raise OSError("bad sector")
+        return {"image": torch.arange(8.0).view(1, 2, 4) + 10 * index, "id": index, "reader": os.getpid()}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ((torch.arange(4.0).view(1, 2, 2) + index, index) for index in range(5))
+
+
+@pytest.mark.parametrize("make", [lambda *a, **k: gpuload.wrap(DataLoader(*a, **k)), gpuload.DataLoader])
+def test_any_dataset_keeps_its_workers(make):
+    torch.manual_seed(0)
+    loader = make(Numbers(), batch_size=2, shuffle=True, num_workers=2, persistent_workers=True)
+    epochs = [list(loader) for _ in range(2)]
+    orders = [torch.cat([batch["id"] for batch in epoch]).tolist() for epoch in epochs]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(6))
+    assert orders[0] != orders[1]
+    readers = {int(reader) for epoch in epochs for batch in epoch for reader in batch["reader"]}
+    assert len(readers) == 2
+    assert os.getpid() not in readers
+    assert (len(loader), loader.cache.stats().host_items) == (3, 0)
+    loader.close()
+
+
+def test_torchs_workers_start_in_the_given_context():
+    started = []
+
+    class Counting(multiprocessing.context.ForkContext):
+        def Process(self, **named):
+            started.append(super().Process(**named))
+            return started[-1]
+
+    loader = gpuload.DataLoader(Numbers(), num_workers=2, multiprocessing_context=Counting())
+    assert {int(batch["reader"]) for batch in loader} == {process.pid for process in started}
+
+
+def test_torchs_workers_may_deliver_out_of_order():
+    release = multiprocessing.get_context("fork").Event()
+
+    class Late(Numbers):
+        def __getitem__(self, index):
+            assert index or release.wait(600)
+            return super().__getitem__(index)
+
+    batches = iter(gpuload.DataLoader(Late(), num_workers=2, multiprocessing_context="fork", in_order=False))
+    first = int(next(batches)["id"])
+    release.set()
+    assert (first, sorted(ids_of(batches))) == (1, [0, 2, 3, 4, 5])
+
+
+def test_torchs_options_are_met_without_workers():
+    options = {"multiprocessing_context": "spawn", "pin_memory_device": "cuda:0", "in_order": False}
+    for dataset in (Numbers(), gpuload.Dataset([{"id": index} for index in range(6)])):
+        assert ids_of(gpuload.DataLoader(dataset, 2, **options)) == list(range(6))
+
+
+def test_only_batches_that_cannot_be_on_the_gpu_are_pinned():
+    scans = TensorDataset(torch.ones(2))
+    assert can_pin(DataLoader(scans, num_workers=1, multiprocessing_context="fork"))
+    assert not can_pin(DataLoader(scans))
+    assert not can_pin(DataLoader(scans, num_workers=1, multiprocessing_context="spawn"))
+    assert not can_pin(D.ThreadDataLoader(scans, num_workers=1, use_thread_workers=True))
+
+
+def test_a_dataset_on_the_device_is_prefetched(device):
+    scans = TensorDataset(torch.arange(4, device=get_device(device).place))
+    wrapped = gpuload.wrap(DataLoader(scans, batch_size=2), device=device)
+    assert [batch[0].tolist() for batch in wrapped] == [[0, 1], [2, 3]]
+
+
+def test_an_iterable_dataset(device):
+    loader = DataLoader(Stream(), batch_size=2)
+    assert_identical(list(on_cpu(loader, device=device)), list(loader))
+    assert form_of(list(gpuload.DataLoader(Stream(), 2, device=device))) == form_of(list(loader))
+    with pytest.raises(TypeError):
+        len(gpuload.wrap(loader))
+    for options in ({"cache": True}, {"shard": True}):
+        with pytest.raises(ValueError, match="iterable|map-style"):  # noqa: RUF043
+            gpuload.wrap(loader, **options)
+
+
+def test_batches_before_an_error_arrive(device):
+    dataset, seen = Numbers(), []
+    dataset.broken = 4
+    with pytest.raises(OSError, match="bad sector"):
+        for batch in gpuload.wrap(DataLoader(dataset, batch_size=2, num_workers=1), device=device):
+            seen += batch["id"].tolist()
+    assert seen == [0, 1, 2, 3]
+
+
+def test_a_loader_with_its_own_iteration_is_iterated_as_it_is():
+    loader = D.ThreadDataLoader(TensorDataset(torch.arange(3)), repeats=2)
+    assert [int(batch[0]) for batch in gpuload.wrap(loader)] == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_budget_that_cannot_be_used_is_pointed_out(caplog):
+    gpuload.wrap(DataLoader(Numbers()), vram_budget="1GB")
+    assert "cache=True" in caplog.text
+
+
+@pytest.mark.parametrize("cache", [True, None])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_cached_items_and_augmentation(cache, workers):
+    loader = DataLoader(Numbers(), batch_size=4, num_workers=workers)
+    wrapped = on_cpu(loader, cache=cache, transform=T.RandFlipd("image", 1.0, 1))
+    for _ in range(2):
+        batches = list(wrapped)
+        assert_identical([batch["image"] for batch in batches], [batch["image"].flip(3) for batch in loader])
+    assert wrapped.cache.stats().decoded == (6 if cache else 0)
+    readers = torch.cat([batch["reader"] for batch in batches]).tolist()
+    assert readers.count(os.getpid()) <= (1 if workers else 6)  # the first item is read once more, for its size
+
+
+@pytest.mark.parametrize("cache", [True, None])
+def test_added_augmentation_draws_for_each_item_and_epoch(cache):
+    dataset = TensorDataset(torch.zeros(4, 1, 2, 2), torch.arange(4))
+    loader = gpuload.DataLoader(dataset, 2, cache=cache, transform=T.RandShiftIntensity(1.0, prob=1.0))
+    batches = [batch for _ in range(2) for batch in loader]
+    assert len({float(image[0, 0, 0]) for images, _ in batches for image in images}) == 8
+    assert torch.cat([labels for _, labels in batches]).tolist() == [0, 1, 2, 3] * 2
+
+
+def test_cached_items_keep_their_metadata(paths):
+    loader = D.DataLoader(Doubled(paths, M.Compose(steps().transforms[:3])), batch_size=2)
+    assert_alike(list(on_cpu(loader, cache=True)), list(loader))
+
+
+def test_caching_never_freezes_an_augmentation(paths):
+    rare = M.Compose([M.LoadImage(ensure_channel_first=True), M.RandFlip(0.1)]).set_random_state(0)
+    with pytest.raises(ValueError, match="freeze"):
+        gpuload.wrap(DataLoader(Doubled(paths, rare)), cache=True)
+
+
+@pytest.mark.parametrize("held", [lambda dataset: dataset, lambda dataset: dataset + dataset])
+def test_a_slow_dataset_that_draws_is_read_for_longer_before_it_is_cached(monkeypatch, held):
+    monkeypatch.setattr(cached_items, "_SECONDS", 0)
+    generator = np.random.default_rng(1)  # its first draw below 0.02 is its 62nd
+
+    class Rare(Numbers):
+        def __getitem__(self, index):
+            return torch.ones(1, 2, 2) * (generator.random() < 0.02)
+
+    with pytest.raises(ValueError, match="freeze"):
+        gpuload.wrap(DataLoader(held(Rare())), cache=True)
+
+
+@pytest.mark.parametrize("held", [lambda smart: smart, lambda smart: Subset(smart, [1, 0]), D.Dataset])
+def test_a_smart_cache_keeps_moving_through_its_list(held):
+    smart = D.SmartCacheDataset([{"id": i} for i in range(6)], None, 1.0, 2, progress=False, shuffle=False)
+    loader = DataLoader(held(smart))
+    with pytest.raises(ValueError, match="SmartCacheDataset"):
+        gpuload.wrap(loader, cache=True)
+    wrapped, seen = gpuload.wrap(loader), []
+    for _ in range(3):
+        seen += ids_of(wrapped)
+        smart.update_cache()
+    smart.shutdown()
+    assert sorted(seen) == list(range(6))
