@@ -45,8 +45,17 @@ class Step:
         """Why the user's own Python runs in this step, if any does."""
         return None
 
+    @property
+    def may_change(self) -> bool:
+        """Whether it reads values that the user can change while a loader runs, such as a variable in a closure."""
+        return False
+
+    def state(self) -> object:
+        """A cheap value that compares equal for as long as the step would do the same."""
+        return None
+
     def written_keys(self) -> frozenset[Key] | None:
-        """None if any may be."""
+        """The keys that it may add, change or remove. None if that may be any."""
         return None
 
     def label_keys(self) -> frozenset[Key]:
