@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 import tarfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ _CHUNK_BYTES = 1 << 16
 _SILENCE_SECONDS = 60
 _LOCK_SECONDS = 24 * 3600  # the holder may be fetching 30 GB over a slow line
 _FRUITLESS_ATTEMPTS = 3
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_PAUSES = (2, 4, 8, 16, 32)  # seconds before each new try, where a busy server does not say how long to wait
+_LONGEST_PAUSE = 300
 _UNPACKED_MARK = ".gpuload-unpacked"
 
 
@@ -82,18 +86,33 @@ def _fetch_the_rest(url: str, partial: Path, progress: bool) -> None:
     import requests
 
     partial.touch()
-    furthest, fruitless = partial.stat().st_size, 0
+    furthest, fruitless, pauses = partial.stat().st_size, 0, list(_PAUSES)
     while True:
         try:
             return _append_response(url, partial, progress)
         except requests.RequestException as error:
             size = partial.stat().st_size
-            fruitless = 0 if size > furthest else fruitless + 1
-            furthest = max(furthest, size)
+            if pauses and error.response is not None and error.response.status_code in _BUSY:
+                time.sleep(_pause(error.response.headers.get("Retry-After"), pauses.pop(0)))
+                continue
+            fruitless += 1
+            if size > furthest:
+                furthest, fruitless, pauses = size, 0, list(_PAUSES)
             if fruitless == _FRUITLESS_ATTEMPTS or isinstance(error, requests.HTTPError):
                 raise DataError(
                     f"the download stopped after {size} bytes; a new try resumes it: {error}", url
                 ) from error
+
+
+def _pause(retry_after: str | None, usual: float) -> float:
+    """The seconds that a busy server asks for, as a number or a date, or else `usual`."""
+    from urllib3.exceptions import InvalidHeader
+    from urllib3.util import Retry
+
+    try:
+        return min(Retry().parse_retry_after(retry_after or ""), _LONGEST_PAUSE)
+    except InvalidHeader:
+        return usual
 
 
 def _append_response(url: str, partial: Path, progress: bool) -> None:

@@ -15,6 +15,7 @@ class FileServer(ThreadingHTTPServer):
         self.files = {}
         self.starts = []  # the first byte that each request asked for
         self.cuts = []  # for each coming response, the bytes sent before the connection closes
+        self.refusals = []  # for each coming response, a status and its Retry-After or None
         self.honours_ranges = True
 
     def publish(self, name, content):
@@ -28,6 +29,12 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
         server.starts.append(start)
+        if server.refusals:
+            status, retry_after = server.refusals.pop(0)
+            self.send_response(status)
+            if retry_after is not None:
+                self.send_header("Retry-After", retry_after)
+            return self.end_headers()
         content = server.files.get(self.path)
         if content is None:
             return self.send_error(404)

@@ -183,3 +183,18 @@ def test_a_bad_archive_never_becomes_the_dataset(server, tmp_path, archive, caus
     with pytest.raises(DataError, match=cause):
         fetch_set(server, tmp_path, archive)
     assert not (tmp_path / "Set").exists()
+
+
+def test_a_busy_server_is_asked_again_after_a_pause(server, tmp_path, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("gpuload.io.download.time.sleep", pauses.append)
+    url, md5 = server.publish("file", CONTENT)
+    server.refusals = [(429, "7"), (503, None), (503, "Sat, 01 Jan 2000 00:00:00 GMT"), (429, "9999"), (503, "soon")]
+    download(url, tmp_path / "file", md5, progress=False)
+    assert (tmp_path / "file").read_bytes() == CONTENT
+    assert pauses == [7, 4, 0, 300, 32]
+
+    server.refusals = [(503, None)] * 7
+    with pytest.raises(DataError, match="503"):
+        download(url, tmp_path / "other", md5, progress=False)
+    assert len(server.refusals) == 1
