@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size, too_short
 from gpuload.io.paths import first_few
@@ -65,14 +65,17 @@ def _read_array(file: IO[bytes], held: int) -> NDArray[Any]:
         version = npy.read_magic(file)
     except ValueError:
         raise DataError("it does not start with a NumPy array header") from None
-    shape, _, dtype = npy.read_array_header_1_0(file) if version == (1, 0) else npy.read_array_header_2_0(file)
+    try:
+        shape, _, dtype = npy.read_array_header_1_0(file) if version == (1, 0) else npy.read_array_header_2_0(file)
+    except ValueError as error:
+        raise DamagedFileError(f"its header is damaged or truncated ({error!s:.100})") from None
     if dtype.hasobject:
         raise DataError("it holds pickled Python objects, which could run code when loaded. Save a plain array")
     if not 1 <= len(shape) <= 4 or min(shape) < 1:
         raise DataError(f"its shape is {shape}, but an image has one to three axes, or channels and three axes")
     size = math.prod(shape) * dtype.itemsize
-    check_size(size)
     if size > held - file.tell():
         raise too_short(size, held - file.tell())
+    check_size(size)
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.io.extras import import_extra
 from gpuload.io.formats import format_of, starts_like_dicom
 from gpuload.io.limits import check_size, too_short
@@ -97,7 +97,7 @@ def read_header(path: str) -> DicomFile | None:
         kind_name = pydicom.uid.UID(kind, validation_mode=pydicom.config.IGNORE).name
         # Passing over it could shorten a series by its first or last slice, unnoticed.
         if "Image Storage" in kind_name or "Rows" in dataset or (start[128:132] == b"DICM" and _is_stub(dataset)):
-            raise DataError("it ends before its pixel data does: it is truncated", path)
+            raise DamagedFileError("it ends before its pixel data does: it is truncated", path)
         return None
     if "TransferSyntaxUID" not in dataset.file_meta:  # written without the preamble, as older systems do
         uid = pydicom.uid
@@ -234,7 +234,7 @@ def _check_pixels_fit(file: DicomFile, file_size: int) -> None:
         raise DataError("its pixels are in a vendor's private transfer syntax")
     if file.syntax.is_compressed:
         if not 0 < file.frame_count <= file_size // 8:  # each frame starts with an 8-byte item tag
-            raise DataError(f"the header describes {file.frame_count:,} frames, which the file cannot hold")
+            raise DamagedFileError(f"the header describes {file.frame_count:,} frames, which the file cannot hold")
         return
     samples = 2 if file.format.photometric == "YBR_FULL_422" else file.format.samples
     claimed = file.frame_count * file.format.rows * file.format.columns * samples * file.format.bits_allocated // 8

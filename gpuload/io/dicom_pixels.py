@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.io.dicom_header import DicomFile, PixelFormat, pydicom
 from gpuload.io.extras import import_extra
 from gpuload.io.limits import too_short
@@ -36,7 +36,8 @@ def frame_decoders(file: DicomFile) -> list[FrameDecoder]:
         stream.seek(file.pixels.value_tell)
         encoded = list(pydicom.encaps.generate_frames(stream, number_of_frames=file.frame_count))
     if len(encoded) != file.frame_count:
-        raise DataError(f"the header describes {file.frame_count} frames but the file holds {len(encoded)}")
+        kind = DamagedFileError if len(encoded) < file.frame_count else DataError
+        raise kind(f"the header describes {file.frame_count} frames but the file holds {len(encoded)}")
     return [functools.partial(_decompress, file, data) for data in encoded]
 
 
@@ -87,7 +88,7 @@ def _decompress(file: DicomFile, data: bytes, out: NDArray[Any]) -> None:
 
 def _decode_jpeg(decoder: Callable[..., NDArray[Any]], data: bytes, out: NDArray[Any]) -> None:
     if _END_OF_IMAGE not in data[-16:] and not data.rstrip(b"\0").endswith(_END_OF_IMAGE):
-        raise DataError("a compressed frame is cut off")  # libjpeg would fill the rest with grey
+        raise DamagedFileError("a compressed frame is cut off")  # libjpeg would fill the rest with grey
     # Given `out`, the decoder refuses a picture of any other size or depth before it allocates.
     try:
         decoder(data, out=out.view(f"u{out.itemsize}"))

@@ -7,7 +7,7 @@ import os
 
 import psutil
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.sizes import Budget, format_size
 
 SETTING = "GPULOAD_MAX_IMAGE_SIZE"
@@ -33,8 +33,8 @@ def check_size(size: int) -> None:
         )
 
 
-def too_short(claimed: int, held: int, *, at_most: bool = False) -> DataError:
-    return DataError(
+def too_short(claimed: int, held: int, *, at_most: bool = False) -> DamagedFileError:
+    return DamagedFileError(
         f"the header describes {claimed:,} bytes of voxels but the file holds {'at most ' if at_most else ''}"
         f"{max(held, 0):,}: it is truncated, or the header is wrong"
     )

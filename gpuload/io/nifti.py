@@ -13,7 +13,7 @@ import numpy as np
 from nibabel.freesurfer import mghformat
 from numpy.typing import NDArray
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
 from gpuload.io.geometry import checked_affine
@@ -81,14 +81,14 @@ def _halves(path: str) -> tuple[str, str]:
         if os.path.isfile(other := stem + ending):
             return (path, other) if is_header else (other, path)
     os.stat(path)  # when both halves are missing, that is the fault to report
-    raise DataError(f"this is one half of a pair, and {os.path.basename(stem)}{wanted} is not beside it")
+    raise DamagedFileError(f"this is one half of a pair, and {os.path.basename(stem)}{wanted} is not beside it")
 
 
 def _read_header(stream: VoxelStream, path: str) -> Any:
     if path.lower().endswith((".mgz", ".mgh", ".mgh.gz")):
         block = stream.read(mghformat.DATA_OFFSET)
         if len(block) < mghformat.DATA_OFFSET or int.from_bytes(block[:4], "big") != 1:
-            raise DataError("it does not start with an MGH header")
+            raise DamagedFileError("it does not start with an MGH header")
         return _MGH(block[: mghformat.header_dtype.itemsize])
 
     block = stream.read(_NIFTI1.sizeof_hdr)
@@ -100,7 +100,8 @@ def _read_header(stream: VoxelStream, path: str) -> Any:
             header = kind(block, check=False)
             header.check_fix(logger=_REPAIRS, error_level=logging.ERROR)
             return header
-    raise DataError("it does not start with a NIfTI header")
+    # Other formats have files named .hdr and .img too.
+    raise (DataError if _ANALYZE in kinds else DamagedFileError)("it does not start with a NIfTI header")
 
 
 def _layout(header: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -68,12 +68,12 @@ def _data_file(header: dict[str, Any], path: str) -> str:
 def _voxels(header: dict[str, Any], header_size: int, path: str) -> NDArray[Any]:
     shape, dtype = _layout(header)
     size = math.prod(shape) * dtype.itemsize
-    check_size(size)
     data_path, skipped = _data_file(header, path), _field(header, "byte skip") or 0
     encoding = _ENCODINGS.get(header["encoding"].lower())
     with open(data_path, "rb") as file:
         file.seek(header_size if data_path == path else 0)
         if encoding is None:  # numbers written out as text
+            check_size(size)
             return np.asarray(pynrrd.read_data(header, file, path))
         for _ in range(_field(header, "line skip") or 0):
             if not file.readline():

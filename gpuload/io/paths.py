@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 
 FilePath = str | os.PathLike[str]
 Sample = dict[str, Any]
@@ -63,5 +63,5 @@ def data_file_beside(header_path: str, name: str) -> str:
     if name.upper().split()[:1] == ["LIST"] or re.search(r"%\d*d\S*(\s+-?\d+){3}", name):
         raise DataError("its voxels are spread over several data files. Save it again as a single file")
     if not os.path.isfile(path := resolve(name, os.path.dirname(header_path))):
-        raise DataError(f"its data file {name} is missing")
+        raise DamagedFileError(f"its data file {name} is missing")
     return path

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageMode, UnidentifiedImageError
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
 from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size
@@ -72,7 +72,9 @@ def _check_pixels_fit(picture: Image.Image, file: BinaryIO) -> None:
         return
     stored_size = os.fstat(file.fileno()).st_size
     if pixels > stored_size * _MOST_PIXELS_PER_BYTE.get(str(picture.format), math.inf):
-        raise DataError(f"the header describes {pixels:,} pixels, which a file of {stored_size:,} bytes cannot hold")
+        raise DamagedFileError(
+            f"the header describes {pixels:,} pixels, which a file of {stored_size:,} bytes cannot hold"
+        )
 
 
 def _page_count(picture: Any) -> int:

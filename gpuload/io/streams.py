@@ -54,10 +54,10 @@ class VoxelStream:
         if not shape or min(shape) < 1:
             raise DataError(f"the header gives the shape {tuple(shape)}, which holds no voxels")
         size = math.prod(shape) * dtype.itemsize
-        check_size(size)
         room = self._stored_size * _BEST_RATIO[self._encoding] - offset
         if size > room:
             raise too_short(size, room, at_most=self._encoding != "raw")
+        check_size(size)
         if not 0 <= offset - self._position <= _MOST_SURPLUS:
             raise DataError(f"the header puts the voxels at byte {offset:,}, which cannot be right")
         self._skip(offset - self._position)

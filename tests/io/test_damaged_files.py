@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.io import decoded_size_hint, read, source_files
 from tests.io.writers import OBLIQUE, dicom_slice, noise, save_dicom, write_itk, write_nifti
 
@@ -49,9 +49,10 @@ def sound_bytes(path):
     return path.read_bytes()
 
 
-def assert_refused(path, cause=""):
-    with pytest.raises(DataError, match=f"{re.escape(str(path))}: .*{cause}"):
+def assert_refused(path, cause="", kind=None):
+    with pytest.raises(DataError, match=f"{re.escape(str(path))}: .*{cause}") as refusal:
         read(path)
+    assert kind in (None, refusal.type), refusal.value
     assert decoded_size_hint(path) >= 0
     assert source_files(path) == [path]
 
@@ -59,15 +60,16 @@ def assert_refused(path, cause=""):
 @pytest.mark.parametrize("name", WRITERS)
 def test_missing_empty_foreign_and_truncated(tmp_path, name):
     path = tmp_path / name
-    assert_refused(path, "no such file")
+    assert_refused(path, "no such file", DamagedFileError)
     sound = sound_bytes(path)
     path.write_bytes(b"")
-    assert_refused(path, "empty")
+    assert_refused(path, "empty", DamagedFileError)
     path.write_bytes(b"<html>Please sign in</html>\n" * 50)
     assert_refused(path)
     for kept in (3, 30, 200, len(sound) // 2, len(sound) - 100):
         path.write_bytes(sound[:kept])
-        assert_refused(path)
+        # Too little of a header is left to tell a cut file from one of another format.
+        assert_refused(path, kind=DamagedFileError if kept > 200 else None)
 
 
 @pytest.mark.parametrize("name", WITH_CHECKSUM)
@@ -77,7 +79,7 @@ def test_flipped_bit_among_the_voxels(tmp_path, name):
         damaged = bytearray(sound)
         damaged[position] ^= 1
         (tmp_path / name).write_bytes(damaged)
-        assert_refused(tmp_path / name)
+        assert_refused(tmp_path / name, kind=DamagedFileError)
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -99,7 +101,7 @@ def test_scrambled_header_raises_nothing_but_data_errors(tmp_path, name):
 def test_the_size_limit_is_a_setting(tmp_path, monkeypatch, name):
     sound_bytes(tmp_path / name)
     monkeypatch.setenv("GPULOAD_MAX_IMAGE_SIZE", "2KB")
-    assert_refused(tmp_path / name, "over the limit.*GPULOAD_MAX_IMAGE_SIZE")
+    assert_refused(tmp_path / name, "over the limit.*GPULOAD_MAX_IMAGE_SIZE", DataError)
 
 
 def claim(name, sound, side):
@@ -139,7 +141,7 @@ def test_header_that_claims_more_than_the_file_holds(tmp_path, name, side):
     path.write_bytes(claim(name, sound_bytes(path), side))
     tracemalloc.start()
     try:
-        assert_refused(path, "the header describes")
+        assert_refused(path, "the header describes", DamagedFileError if side == 9_000 else None)
         assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
     finally:
         tracemalloc.stop()
@@ -158,4 +160,4 @@ def test_what_is_not_a_path(source, cause):
 
 def test_unknown_format_lists_the_known_ones(tmp_path):
     (tmp_path / "a.vtk").write_text("vtk")
-    assert_refused(tmp_path / "a.vtk", r"unknown format.*\.nii\.gz")
+    assert_refused(tmp_path / "a.vtk", r"unknown format.*\.nii\.gz", DataError)

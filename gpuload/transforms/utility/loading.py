@@ -73,7 +73,7 @@ class LoadImage(ArrayTransform):
         try:
             image = io.decode(source if self.expanduser else self._files(source), series=self.series)
         except DataError as error:
-            raise DataError(error.cause, error.source, key) from error.__cause__
+            raise type(error)(error.cause, error.source, key) from error.__cause__
         return _Decoded(image, str(source[0] if isinstance(source, list | tuple) else source))
 
     def _files(self, source: Any) -> list[Any]:
