@@ -17,14 +17,19 @@ APPROXIMATIONS = ("erf", "sampled", "scalespace")
 _TAPS_AT_A_TIME = 8  # so that filters of a like width share a kernel
 
 
+def along(volume: Volume, axis: int, taps: Array, radius: Array) -> Volume:
+    """Filters one of the kernels' three axes with symmetric `taps` (distance, rows). Pads with zeros."""
+    volume = volume.cheap()
+    fields = {"along": i32(EYE[axis]), "length": i32(volume.extent[axis]), "radius": i32(radius)}
+    node = Struct("AxisFilter", len(taps), costly=True, **fields, taps=f32(taps), inner=volume.active)
+    return volume.becomes(node).but(dtype=torch.float32)
+
+
 def separable(volume: Volume, taps: Array, radius: Array) -> Volume:
     """Symmetric `taps` (distance, ndim, rows), of which `radius` (ndim, rows) count on each side. Pads with zeros."""
     result = assert_finite(volume)
     for own, axis in enumerate(range(3 - volume.ndim, 3)):
-        result = result.cheap()
-        fields = {"along": i32(EYE[axis]), "length": i32(volume.extent[axis]), "radius": i32(radius[own])}
-        node = Struct("AxisFilter", len(taps), costly=True, **fields, taps=f32(taps[:, own]), inner=result.active)
-        result = result.becomes(node).but(dtype=torch.float32)
+        result = along(result, axis, taps[:, own], radius[own])
     return pointwise.typed(result, volume, torch.float32, exact=True)
 
 

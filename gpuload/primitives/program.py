@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -30,11 +31,12 @@ class Note(NamedTuple):
 
 @dataclass
 class _Pass:
-    variant: Variant
+    variant: Variant | None  # None where the pass is a `call`
     table: Array
     buffers: list[Buffer]
     starts: list[int]  # of each batch in the table, in bytes
     extents: list[list[int]]
+    call: Callable[..., None] | None = None
     fresh: list[Buffer] = field(default_factory=list)
     spent: list[Buffer] = field(default_factory=list)
 
@@ -130,6 +132,14 @@ class Program:
         extents[4, used] = np.add.reduceat(voxels, starts[:-1][used])
         self._passes.append(_Pass(variant, table, flat.buffers, (starts * table.itemsize).tolist(), extents.T.tolist()))
 
+    def call(self, function: Callable[..., None], buffers: list[Buffer]) -> None:
+        """A pass that torch runs in place of a kernel: `function(batch, *tensors)`, with a tensor for each buffer."""
+        self.launches += 1
+        if self.immediate:
+            function(0, *(buffer.tensor for buffer in buffers))
+        else:
+            self._passes.append(_Pass(None, np.empty(0), buffers, [], [[0]] * self.batches, function))
+
     def hold(self, tensor: torch.Tensor) -> None:
         """Keeps memory that passes know only by its address."""
         self._owners[id(tensor)] = tensor
@@ -160,10 +170,16 @@ class Program:
             for step in self._passes:
                 step.fresh = [b for b in step.buffers if first[b] is step and b.shapes and b not in staged]
                 step.spent = [b for b in step.buffers if last[b] is step and b not in self._kept]
-        tables = [self.device.upload_table(step.table) for step in self._passes]
+        passes: list[tuple[_Pass, Any, int]] = []
+        tables = []
+        for step in self._passes:
+            if step.variant is None:
+                passes.append((step, None, 0))
+            else:
+                tables.append(self.device.upload_table(step.table))
+                passes.append((step, self.device.kernel(step.variant), tables[-1].data_ptr()))
         self.device.record_stream(self._owners.values())
-        passes = zip(self._passes, tables, strict=True)
-        self._bound = stream, [(p, self.device.kernel(p.variant), table.data_ptr()) for p, table in passes], tables
+        self._bound = stream, passes, tables
         return self._bound[1]
 
     def _stage(self, staging: Program, batch: int) -> tuple[Tensors, Any]:
@@ -186,6 +202,8 @@ class Program:
             extent = step.extents[batch]
             if extent[0]:
                 kernel(table + step.starts[batch], extent, [tensors[b].data_ptr() for b in step.buffers], stream)
+            elif step.call is not None:
+                step.call(batch, *(tensors[b] for b in step.buffers))
             for buffer in step.spent:
                 del tensors[buffer]
         if staging is not None and batch + 1 < self.batches:

@@ -70,7 +70,8 @@ def gatherable(volume: Volume) -> tuple[Volume, str]:
     return volume, "int" if reach < 2**31 else "i64"
 
 
-def _located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
+def located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
+    """Reads the volume where `locator` says. The caller sets the extent, the type and the record."""
     volume, index = gatherable(volume)
     static = volume.ndim, sampler.interpolation, sampler.padding, index
     node = Struct(
@@ -85,7 +86,7 @@ def _gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | Non
     locator = Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
     if field is not None:
         locator = Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active)
-    return _located(volume, locator, sampler)
+    return located(volume, locator, sampler)
 
 
 def _unblended_or_sound(volume: Volume, sampler: Sampler) -> Volume:
@@ -167,5 +168,5 @@ def resize(volume: Volume, how: Resizing, sampler: Sampler) -> Volume:
         scale = typed(volume.on_all_axes(how.scale(), 1))
         locator = Struct("ScaledMap", coordinate, scale=scale, lead=typed(lead), lag=typed(lag), frame=frame)
         taps = "Floor" if sampler.interpolation == "Nearest" else sampler.interpolation
-        result = _located(volume, locator, Sampler(taps, "Border"))
+        result = located(volume, locator, Sampler(taps, "Border"))
     return _as_float(result.moved(volume.on_all_axes(how.shape, 1), lambda: on_all_axes(how.matrix())))
