@@ -16,8 +16,9 @@ from gpuload import io
 from gpuload.cache.entries import Entries
 from gpuload.cache.packing import CheckResults, pack
 from gpuload.core.draws import derive
-from gpuload.core.errors import DataError
+from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.memory import ram
+from gpuload.core.options import Options
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Sample, unpacked
@@ -66,20 +67,20 @@ def missing_files_error(missing: dict[int, list[str]]) -> DataError:
     more = f", and {len(paths) - 5} more" if len(paths) > 5 else ""
     count = "1 file of the data list is" if len(paths) == 1 else f"{len(paths)} files of the data list are"
     relative = "" if all(map(os.path.isabs, paths[:5])) else f". Relative paths start at {os.getcwd()}"
-    return DataError(f"{count} missing: {', '.join(paths[:5])}{more}{relative}")
+    return DamagedFileError(f"{count} missing: {', '.join(paths[:5])}{more}{relative}")
 
 
 class Builder:
     """Safe to call from many threads. It lets only as many work at once as a quarter of the free memory holds."""
 
-    def __init__(self, data: Sequence[Any], split: Split, setting: Setting, as_float16: bool) -> None:
+    def __init__(self, data: Sequence[Any], split: Split, setting: Setting, options: Options) -> None:
         self.data, self.split = data, split
         self.setting = replace(setting, keeps_details=True)
         self.check_results = CheckResults(
             guarded=keys_written(split.steps),
-            defers_nan_check=any(placed.step.may_remove_nan() for placed in split.tail),
+            defers_nan_check=not options.is_strict or any(placed.step.may_remove_nan() for placed in split.tail),
             takes_arrays=bool(split.head or split.planned or not split.tail),
-            as_float16=as_float16,
+            as_float16=options.as_float16,
             indexed=label_keys_of(split.indexers),
         )
         self._preparations = [

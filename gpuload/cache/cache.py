@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from gpuload.cache.builder import Builder, missing_files, missing_files_error
-from gpuload.cache.engine import Engine, setting_for
 from gpuload.cache.entries import Tier
-from gpuload.cache.options import Options
+from gpuload.cache.filling import fill
+from gpuload.cache.tiers import Tiers, is_tolerated, setting_for
 from gpuload.core.errors import DataError
+from gpuload.core.options import Options
 from gpuload.core.sizes import Budget, Size, format_size
 from gpuload.core.text import table
 from gpuload.plan import Split
@@ -63,101 +64,124 @@ class CacheStats:
         return f"{table(rows)}\n{counts}, {format_size(self.working_bytes)} of working memory"
 
 
-class Cache:
-    """Nothing is chosen or allocated until `engine` is first asked for."""
+def share_of(budget: Budget | None, share: float) -> Budget | None:
+    """The part of a budget that goes to a part of a dataset."""
+    return budget and dataclasses.replace(budget, amount=budget.amount * share)
 
-    def __init__(self, data: Sequence[Any], split: Split, options: Options) -> None:
-        self.data, self.split, self.options = data, split, options
-        self._engine: Engine | None = None
+
+class Cache:
+    """Holds the results of a recipe's head. Nothing is chosen or allocated until its `tiers` are first asked for.
+
+    The cache of a ConcatDataset whose parts have different recipes holds nothing itself, and acts on its `parts`.
+    """
+
+    def __init__(self, data: Sequence[Any], split: Split, options: Options, parts: Sequence[Cache] = ()) -> None:
+        self.data, self.split, self.options, self._parts = data, split, options, parts
+        self._tiers: Tiers | None = None
 
     @property
-    def engine(self) -> Engine:
+    def parts(self) -> Sequence[Cache]:
+        return self._parts or [self]
+
+    @property
+    def tiers(self) -> Tiers:
         if torch.utils.data.get_worker_info() is not None and self._is_on_gpu():
             raise RuntimeError(
                 "A gpuload dataset cannot use the GPU inside the worker processes of torch's DataLoader. "
                 'Use gpuload.DataLoader, which needs no workers, or build the dataset with device="cpu".'
             )
-        if self._engine is None:
-            self._engine = Engine(self.data, self.split, self.options)
-        return self._engine
+        if self._tiers is None:
+            self._tiers = Tiers(self.data, self.split, self.options)
+        return self._tiers
+
+    engine = tiers
 
     def _is_on_gpu(self) -> bool:
-        """Without touching CUDA, which a forked process cannot."""
-        device = self.options.device if self._engine is None else self._engine.device
+        """Answers without touching CUDA, which a forked process cannot."""
+        device = self.options.device if self._tiers is None else self._tiers.device
         if device is None:
             return torch.cuda.device_count() > 0
         return bool(getattr(device, "is_gpu", str(device).partition(":")[0] != "cpu"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None}
+        return vars(self) | {"_tiers": None}
 
     @property
     def skipped(self) -> dict[int, DataError]:
-        """With `on_error="skip"`, the index and the fault of each bad sample found so far."""
-        return {} if self._engine is None else dict(sorted(self._engine.skipped.items()))
+        """With `on_error="skip"`, the index and the error of each bad sample found so far."""
+        return {} if self._tiers is None else dict(sorted(self._tiers.skipped.items()))
 
     def fill(self) -> None:
         """Builds samples now, until all are cached or the budgets are full."""
-        self.engine.fill(np.arange(len(self.data)), thorough=True)
+        for part in self.parts:
+            fill(part.tiers, np.arange(len(part.data)), thorough=True)
 
     def set_budget(self, vram: Size | None = _UNCHANGED, host: Size | None = _UNCHANGED) -> None:
         """Moves samples between tiers at once; the batches stay the same. None is the default budget."""
-        given = {Tier.VRAM: ("vram", vram), Tier.HOST: ("host", host)}
-        budgets = {
-            tier: None if size is None else Budget.parse(size, name)
-            for tier, (name, size) in given.items()
-            if size is not _UNCHANGED
-        }
+        given = {name: size for name, size in (("vram", vram), ("host", host)) if size is not _UNCHANGED}
+        budgets = {name: None if size is None else Budget.parse(size, name) for name, size in given.items()}
+        total = sum(len(part.data) for part in self.parts)
+        for part in self.parts:
+            share = len(part.data) / total if total else 1
+            part._set_budgets({name: share_of(budget, share) for name, budget in budgets.items()})
+
+    def _set_budgets(self, budgets: dict[str, Any]) -> None:
         if len(self.data) and not self.options.capacity and any(b and b.amount for b in budgets.values()):
             cause = "it is a plain Dataset, or its cache_rate or cache_num is 0"
-            warnings.warn(f"This dataset keeps no sample in memory, whatever the budget: {cause}.", stacklevel=2)
-        for tier, budget in budgets.items():
-            setattr(self.options, given[tier][0], budget)
-        if self._engine is not None:
-            self._engine.resident.set_budgets(budgets)
+            warnings.warn(f"This dataset keeps no sample in memory, whatever the budget: {cause}.", stacklevel=3)
+        self.options = dataclasses.replace(self.options, **budgets)
+        if self._tiers is not None:
+            self._tiers.memory.set_budgets({Tier[name.upper()]: budget for name, budget in budgets.items()})
 
     def clear(self) -> None:
         """Frees the memory. The next use starts afresh."""
-        if self._engine is not None:
-            self._engine.flush()
-            deque(self._engine.resident.drain(), maxlen=0)
-            self._engine = None
+        for part in self.parts:
+            if part._tiers is not None:
+                part._tiers.flush()
+                deque(part._tiers.memory.drain(), maxlen=0)
+                part._tiers = None
 
-    def replace(self, data: Sequence[Any], split: Split | None = None) -> None:
-        """Under the same recipe, samples that are in both lists stay cached."""
+    def replace(self, data: Sequence[Any], split: Split | None = None, capacity: int | None = None) -> None:
+        """Takes another list or recipe. Under the same recipe, samples whose files are unchanged stay cached."""
         if split is not None:
             self.clear()
-        self.data, self.split, old = data, split or self.split, self._engine
+        if capacity is not None:
+            self.options = dataclasses.replace(self.options, capacity=capacity)
+        self.data, self.split, old = data, split or self.split, self._tiers
         if old is not None:
             old.flush()
-            self._engine = Engine(data, self.split, dataclasses.replace(self.options, device=old.device))
-            self._engine.take_over(old)
+            self._tiers = Tiers(data, self.split, dataclasses.replace(self.options, device=old.device))
+            self._tiers.take_over(old)
 
     def stats(self) -> CacheStats:
-        engine = self._engine
-        if engine is None:
+        each = [dataclasses.astuple(part._own_stats()) for part in self.parts]
+        return CacheStats(*map(sum, zip(*each, strict=True)))
+
+    def _own_stats(self) -> CacheStats:
+        tiers = self._tiers
+        if tiers is None:
             return CacheStats(len(self.data))
-        resident = engine.resident
-        items = np.bincount(resident.directory.tiers, minlength=len(Tier)).tolist()
-        vram, host = resident.allowances
-        engine.flush()
-        on_disk = np.zeros((2, 0)) if engine.shelf is None else engine.shelf.disk.sizes
+        memory = tiers.memory
+        items = np.bincount(memory.directory.tiers, minlength=len(Tier)).tolist()
+        vram, host = memory.allowances
+        tiers.flush()
+        on_disk = np.zeros((2, 0)) if tiers.disk_cache is None else tiers.disk_cache.disk.sizes
         return CacheStats(
             samples=len(self.data),
-            vram_bytes=resident.held[Tier.VRAM],
-            host_bytes=resident.held[Tier.HOST],
+            vram_bytes=memory.held[Tier.VRAM],
+            host_bytes=memory.held[Tier.HOST],
             vram_items=items[Tier.VRAM],
             host_items=items[Tier.HOST],
-            vram_hits=engine.hits[Tier.VRAM],
-            host_hits=engine.hits[Tier.HOST],
-            disk_hits=engine.hits[Tier.DISK] + engine.hits[Tier.READ],
+            vram_hits=tiers.hits[Tier.VRAM],
+            host_hits=tiers.hits[Tier.HOST],
+            disk_hits=tiers.hits[Tier.DISK] + tiers.hits[Tier.READ],
             disk_bytes=int(on_disk.sum()),
             disk_items=int(np.count_nonzero(on_disk[0])),
-            misses=engine.hits[Tier.FRESH],
-            decoded=engine.decoded,
+            misses=tiers.hits[Tier.FRESH],
+            decoded=tiers.decoded,
             vram_budget=vram.limit,
             host_budget=host.limit,
-            working_bytes=engine.head.working_bytes,
+            working_bytes=tiers.builder.working_bytes,
         )
 
     def _summary(self, on_gpu: bool) -> str:
@@ -173,26 +197,26 @@ class Cache:
         share = "" if options.capacity >= len(self.data) else f"the first {options.capacity} samples, in "
         return f"{share}vram ({vram}), then host ({host}), then {disk or 'recomputed'}"
 
-    def dry_run(self, meta: bool) -> DryRun:
-        """Takes one sample through the recipe. Leaves no trace in the cache, and does not yet choose its device."""
-        setting = setting_for(self.data, self.split, self.options) if self._engine is None else self._engine.setting
-        head = Builder(self.data, self.split, setting, self.options.as_float16)
+    def dry_run(self, split: Split, meta: bool) -> DryRun:
+        """Takes one sample through `split`. That leaves no trace in the cache, and does not yet choose its device."""
+        setting = setting_for(self.data, split, self.options) if self._tiers is None else self._tiers.setting
+        builder = Builder(self.data, split, setting, self.options)
         head_notes: list[Note] = []
         tail_notes: list[Note] = []
         reads_back, launches = True, 0
         for sample in range(len(self.data)):
             try:
-                if missing_files(self.data, np.array([sample]), self.split) and not self.options.skips_errors:
-                    raise missing_files_error(missing_files(self.data, np.arange(len(self.data)), self.split))
-                [entries] = head.run(*head.decode([sample]), notes=head_notes)
-                head.check(entries, np.array([sample]))
-            except DataError:
-                if not self.options.skips_errors:
+                if missing_files(self.data, np.array([sample]), split) and not self.options.skips_errors:
+                    raise missing_files_error(missing_files(self.data, np.arange(len(self.data)), split))
+                [entries] = builder.run(*builder.decode([sample]), notes=head_notes)
+                builder.check(entries, np.array([sample]))
+            except DataError as error:
+                if not is_tolerated(error, self.options):
                     raise
                 head_notes.clear()
                 continue
             with suppress(NeedsReadBack):
-                trace = head.dry_run(entries, np.array([sample]), tail_notes, meta or bool(self.split.rest))
+                trace = builder.dry_run(entries, np.array([sample]), tail_notes, meta or bool(split.rest))
                 reads_back, launches = False, Output(trace).program.launches
             break
         device = setting.device

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,12 +16,12 @@ from torch.utils.data import Subset
 
 from gpuload.backend import DeviceLike, check_device
 from gpuload.cache.cache import Cache
-from gpuload.cache.disk.store import FileStore
+from gpuload.cache.disk.store import FileStore, Store
 from gpuload.cache.entries import Entries
-from gpuload.cache.options import Options
 from gpuload.core.draws import derive
 from gpuload.core.dtypes import as_dtype
 from gpuload.core.errors import DataError
+from gpuload.core.options import Options
 from gpuload.core.sizes import Budget, Size
 from gpuload.interop.monai import adopt
 from gpuload.loader.delivery import Delivery, Metadata
@@ -61,6 +61,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
     With `on_error="skip"`, a sample with a DataError is listed in `skipped`, and the loader puts another in its place.
     """
 
+    # The options that a subclass adds. It sets them before it calls this constructor.
+    _presets: Mapping[str, Any] = {}
+
     def __init__(
         self,
         data: Sequence[Any],
@@ -71,9 +74,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         _check_data(data)
         check_device(device)
-        options = Options(device, skips_errors=option("on_error", on_error, ("raise", "skip")) == "skip")
         self._data, self._transform = data, transform
-        options.capacity = self._capacity()
+        skips_errors = option("on_error", on_error, ("raise", "skip")) == "skip"
+        options = Options(device, capacity=self._capacity(), skips_errors=skips_errors, **self._presets)
         self.cache = Cache(_snapshot(data), _split(transform, data), options)
 
     def _capacity(self) -> int:
@@ -91,8 +94,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
         _check_data(data)
         self._data = data
-        self.cache.options.capacity = self._capacity()
-        self.cache.replace(_snapshot(data))
+        self.cache.replace(_snapshot(data), capacity=self._capacity())
 
     @property
     def transform(self) -> Any:
@@ -105,7 +107,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     @property
     def plan(self) -> Plan:
-        return Plan(self.cache.split, partial(self.cache.dry_run, meta=False))
+        return Plan(self.cache.split, partial(self.cache.dry_run, self.cache.split, meta=False))
 
     @property
     def skipped(self) -> dict[int, DataError]:
@@ -125,7 +127,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             return Subset(self, index)
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"index {index} is outside a dataset of {len(self)} samples")
-        engine, samples = self.cache.engine, np.array([operator.index(index) % len(self)])
+        engine, samples = self.cache.tiers, np.array([operator.index(index) % len(self)])
         engine.check_files(samples)
         keys = derive(self.next_seed() if engine.split.tail else 0, samples)
         tail = Tail(engine.split, engine.setting, Delivery(metadata=Metadata()))
@@ -183,16 +185,22 @@ class CacheDataset(Dataset):
         )
         require(cache_dtype is None or as_dtype(cache_dtype) == torch.float16, "cache_dtype must be None or 'float16'")
         self._cache_num, self.cache_rate = int(cache_num), cache_rate
-        super().__init__(data, transform, device=device, on_error=on_error)
-        options = self.cache.options
-        options.vram = None if vram_budget is None else Budget.parse(vram_budget, "vram_budget")
-        options.host = None if host_budget is None else Budget.parse(host_budget, "host_budget")
-        options.fills_first, options.progress, options.as_float16 = not runtime_cache, progress, cache_dtype is not None
         require(cache_dir is not None or disk_budget is None, "disk_budget needs a cache_dir")
         self.cache_dir = None if cache_dir is None else Path(cache_dir).expanduser().resolve()
-        options.store = None if self.cache_dir is None else partial(FileStore, self.cache_dir)
-        options.disk = None if disk_budget is None else Budget.parse(disk_budget, "disk_budget")
-        options.workers = None if num_workers is None else max(1, num_workers)
+        budgets = {"vram": vram_budget, "host": host_budget, "disk": disk_budget}
+        self._presets = {
+            **{tier: Budget.parse(size, f"{tier}_budget") for tier, size in budgets.items() if size is not None},
+            "store": None if self.cache_dir is None else self._store(self.cache_dir),
+            "fills_first": not runtime_cache,
+            "workers": None if num_workers is None else max(1, num_workers),
+            "progress": progress,
+            "as_float16": cache_dtype is not None,
+        }
+        super().__init__(data, transform, device=device, on_error=on_error)
+
+    def _store(self, folder: Path) -> Callable[[], Store]:
+        """Returns what opens the disk tier, at the cache's first use."""
+        return partial(FileStore, folder)
 
     def _capacity(self) -> int:
         return min(self._cache_num, int(len(self._data) * self.cache_rate))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gpuload.cache.disk.lmdb_store import LmdbStore, import_lmdb
+from gpuload.cache.disk.store import Store
 from gpuload.datasets.dataset import CacheDataset, Folder
 from gpuload.transforms.arguments import require
 from gpuload.transforms.compose import Callables
@@ -64,6 +66,8 @@ class LMDBDataset(CacheDataset):
         require(db_name and "/" not in db_name, f"db_name must be a plain file name, got {db_name!r}")
         require(set(lmdb_kwargs or ()) <= set(_LMDB_OPTIONS), f"lmdb_kwargs supports {', '.join(_LMDB_OPTIONS)}")
         import_lmdb()
+        self._database = db_name, lmdb_kwargs
         super().__init__(data, transform, cache_dir=cache_dir, **options)
-        assert self.cache_dir is not None
-        self.cache.options.store = partial(LmdbStore, self.cache_dir, db_name, lmdb_kwargs)
+
+    def _store(self, folder: Path) -> Callable[[], Store]:
+        return partial(LmdbStore, folder, *self._database)

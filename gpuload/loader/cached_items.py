@@ -95,7 +95,7 @@ class CachedItemsRoute(KernelRoute):
     def batches(self, order: Order, epoch: int, first: int) -> Batches:
         items = self.cache.data
         assert isinstance(items, Items)
-        held = self.cache.engine.resident.holds(np.arange(len(items)))
+        held = self.cache.tiers.holds(np.arange(len(items)))
         if not items.has_workers or held.all() or not hasattr(order.batch_sampler, "__len__"):
             yield from super().batches(order, epoch, first)
             return

@@ -114,7 +114,7 @@ class ConcatRoute(Route):
         if len(chosen) > _MOST_PLANNED_BATCHES:
             raise ValueError(f"an epoch over parts with different recipes has at most {_MOST_PLANNED_BATCHES} batches")
         owners = [np.searchsorted(ends, batch, side="right") for batch in chosen]
-        collate, device = self._delivery.collate_fn, self._parts[0].cache.engine.device
+        collate, device = self._delivery.collate_fn, self._parts[0].cache.tiers.device
         assert collate is not None
         with ExitStack() as stack:
             sources = []

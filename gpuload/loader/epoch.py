@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpuload.cache.budgets import WARM_UP_BATCHES
-from gpuload.cache.engine import Engine
+from gpuload.cache.tiers import Tiers
 from gpuload.loader.gathering import block_of, replace_skipped, with_entries
 from gpuload.loader.prefetcher import Prefetcher, Workers
 from gpuload.loader.schedule import Schedule, Span
@@ -20,7 +20,7 @@ _FIRST_BLOCK_ROWS, _MOST_BLOCK_ROWS, _MOST_BLOCK_BATCHES = 64, 1 << 14, 512
 class Supply:
     """What the passes of one loader share. A block may reach into the next epochs, and so may persistent workers."""
 
-    def __init__(self, engine: Engine, tail: Tail, workers: int, depth: int, timeout: float | None) -> None:
+    def __init__(self, engine: Tiers, tail: Tail, workers: int, depth: int, timeout: float | None) -> None:
         self.engine, self.tail, self.worker_count, self.depth, self.timeout = engine, tail, workers, depth, timeout
         self.latest: tuple[Schedule, Block] | None = None
         self.left_over: tuple[Schedule, Prefetcher] | None = None
@@ -66,7 +66,7 @@ class Feed:
         supply, block = self._supply, self._block
         supply.delivered += 1
         if supply.delivered > WARM_UP_BATCHES:
-            self._engine.resident.follow_the_model()
+            self._engine.follow_the_model()
         while block is None or (work := block.work) is None or not block.first <= tick < block.end:
             self._block = block = supply.latest = None  # its memory can serve the next one
             if (block := self._next_block(tick)) is None:
@@ -85,8 +85,12 @@ class Feed:
         span = self._schedule.span(tick, supply.block_rows)
         if not span.batches:
             return None
-        span = replace_skipped(engine, span, self._schedule.samples) if engine.skipped else span
-        ready = span.every(engine.resident.holds(span.samples))
+        span = (
+            replace_skipped(engine, span, self._schedule.samples)
+            if engine.skipped and engine.options.skips_errors
+            else span
+        )
+        ready = span.every(engine.holds(span.samples))
         if self._ahead is not None or not ready.all():
             self._ahead = ahead = self._ahead or Prefetcher(
                 engine, supply.tail, self._workers or Workers(supply.worker_count), supply.depth
@@ -109,7 +113,7 @@ class Feed:
         return block
 
     def _plan(self, span: Span) -> Block:
-        tail, structures = self._supply.tail, self._engine.resident.directory.structures[span.samples]
+        tail, structures = self._supply.tail, self._engine.structures(span.samples)
         alike = span.every(structures == structures[0]) & tail.can_plan(structures[0])
         span = span if alike.all() else span.part(0, max(1, int(alike.argmin())))
         return with_entries(self._engine, span, self._schedule.samples, [], partial(block_of, self._engine, tail))

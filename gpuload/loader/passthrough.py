@@ -12,8 +12,8 @@ import torch
 
 from gpuload.backend import Device, get_device
 from gpuload.cache.cache import Cache
-from gpuload.cache.options import Options
 from gpuload.core.draws import derive
+from gpuload.core.options import Options
 from gpuload.interop.monai import as_input
 from gpuload.loader.delivery import Delivery, on_device
 from gpuload.loader.order import Order

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.cache.disk_cache import Fetched
-from gpuload.cache.engine import Engine
+from gpuload.cache.tiers import Tiers
 from gpuload.core.stages import stage
 from gpuload.loader.gathering import block_of, with_entries
 from gpuload.loader.schedule import Span
@@ -30,7 +30,7 @@ class Workers:
         self.close = weakref.finalize(self, self.pool.shutdown, wait=False, cancel_futures=True)
 
 
-def _prepare(engine: Engine, tail: Tail, span: Span, pool: Array, jobs: list[Future[Fetched]]) -> Block:
+def _prepare(engine: Tiers, tail: Tail, span: Span, pool: Array, jobs: list[Future[Fetched]]) -> Block:
     """On a worker, after the jobs, which were queued before it."""
     found = [piece for job in jobs for piece in job.result().found]
     with engine.device.side_stream("fill"):
@@ -51,7 +51,7 @@ class _Order(NamedTuple):
 class Prefetcher:
     """Keeps more than `depth` batches on order, and enough of them to give every worker a job."""
 
-    def __init__(self, engine: Engine, tail: Tail, workers: Workers, depth: int) -> None:
+    def __init__(self, engine: Tiers, tail: Tail, workers: Workers, depth: int) -> None:
         self._engine, self._tail, self._workers, self._depth = engine, tail, workers, depth
         self._orders: dict[int, _Order] = {}
         self._together = 1
@@ -74,10 +74,9 @@ class Prefetcher:
         return ordered
 
     def _needs_only_windows(self, span: Span) -> Mask:
-        resident, shelf = self._engine.resident, self._engine.shelf
-        if shelf is None or self._together == 1:
+        if self._together == 1:
             return np.zeros(span.batches, bool)
-        return span.every(resident.holds(span.samples) | shelf.stays_on_disk(span.samples))
+        return span.every(self._engine.holds(span.samples) | self._engine.stays_on_disk(span.samples))
 
     def order(self, span: Span, in_memory: Mask, pool: Array) -> bool:
         """Whether that was enough; if not, a longer span would have let more workers work."""
@@ -93,7 +92,7 @@ class Prefetcher:
             end = index + max(1, min(self._together, int(joins[index:].argmin())))
             part, jobs = span.part(index, end), []
             if not joins[index]:
-                missing = np.unique(part.samples[~engine.resident.holds(part.samples)])
+                missing = np.unique(part.samples[~engine.holds(part.samples)])
                 jobs = [workers.pool.submit(engine.fetch, job) for job in engine.jobs(missing, workers.count)]
             block = workers.pool.submit(_prepare, engine, self._tail, part, pool, jobs)
             # Windows are read on all cores, whoever asks for them.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuload.cache.cache import Cache
+from gpuload.cache.filling import fill
 from gpuload.core.figures import PathLike
 from gpuload.datasets.dataset import Dataset
 from gpuload.loader.delivery import Delivery
@@ -76,7 +77,9 @@ class KernelRoute(Route):
 
     @property
     def plan(self) -> Plan:
-        return Plan(self.cache.split, partial(self.cache.dry_run, meta=self.delivery.metadata is not None))
+        return Plan(
+            self.cache.split, partial(self.cache.dry_run, self.cache.split, meta=self.delivery.metadata is not None)
+        )
 
     def preview(self, path: PathLike, count: int, seed: int, channel: int | None) -> Path:
         return preview_samples(self.cache, indices_below_subsets(self.dataset), path, count, seed, channel)
@@ -91,7 +94,7 @@ class KernelRoute(Route):
 
     def prepare(self, order: Order) -> None:
         """Starts afresh only when the dataset, the seed or the ranks have changed."""
-        engine, own, given = self.cache.engine, order.own, self._threads
+        engine, own, given = self.cache.tiers, order.own, self._threads
         basis = engine, own.seed, rank_and_world(), len(self.dataset)
         if self._running is not None and self._running[0] == basis:
             return
@@ -99,7 +102,7 @@ class KernelRoute(Route):
         threads = given.count or engine.workers
         engine.check_files(samples)
         if engine.options.fills_first and not order.reads_a_part:
-            engine.fill(samples, engine.options.workers or threads)
+            fill(engine, samples, engine.options.workers or threads)
         tail = Tail(engine.split, engine.setting, self.delivery, threads)
         supply = Supply(engine, tail, threads, given.depth, given.timeout)
         schedule = OwnSchedule(samples, own.key, order.batch_size, own.shuffle, order.drop_last)

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, default_collate
 
 from gpuload.backend import DeviceLike
-from gpuload.cache.options import Options
+from gpuload.core.options import Options
 from gpuload.core.sizes import Size
 from gpuload.datasets.dataset import CacheDataset, Dataset, Folder
 from gpuload.datasets.persistent import LMDBDataset, PersistentDataset
@@ -213,7 +213,7 @@ def _dataset(source: Source, recipe: Adapted, wishes: Wishes) -> CacheDataset:
         options["cache_num"] = sum(source.kept)
     kind: Any = CacheDataset if source.folder is None else LMDBDataset if source.is_lmdb else PersistentDataset
     dataset: CacheDataset = kind(recipe.data, recipe.recipe, cache_dir=wishes.cache_dir or source.folder, **options)
-    dataset.cache.options.is_strict = False
+    dataset.cache.options = dataclasses.replace(dataset.cache.options, is_strict=False)
     return dataset
 
 
@@ -233,7 +233,7 @@ def _cached_items(request: Request) -> Route:
         host_budget=wishes.host_budget,
         device=wishes.device,
     )
-    ours.cache.options.is_strict = False
+    ours.cache.options = dataclasses.replace(ours.cache.options, is_strict=False)
     steps = ours.cache.split.steps
     delivery = _delivery(request, _metadata(wishes.meta, steps, adapters.holds_meta_tensors(first)), False)
     if isinstance(first, list) and request.is_batched:  # whether it is one item or several is the collate's to say

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from gpuload.cache.cache import Cache
-from gpuload.cache.options import Options
 from gpuload.core import figures
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
+from gpuload.core.options import Options
 from gpuload.core.text import printable
 from gpuload.datasets.dataset import Dataset
 from gpuload.loader.collate import list_data_collate
@@ -60,8 +60,9 @@ def _uncached_twin(cache: Cache) -> Dataset:
     with suppress(Exception):  # a step of the user's may hold a lock or a file
         split = copy.deepcopy(split)
     twin = Dataset([])
-    options = Options(given.device, as_float16=given.as_float16, skips_errors=given.skips_errors)
-    options.is_strict = given.is_strict
+    options = Options(
+        given.device, as_float16=given.as_float16, skips_errors=given.skips_errors, is_strict=given.is_strict
+    )
     twin.cache = Cache(cache.data, split, options)
     return twin
 

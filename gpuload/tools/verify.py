@@ -112,7 +112,7 @@ def _without_random_steps(source: Source) -> tuple[Source, list[str]]:
 def _ours(source: Source, device: DeviceLike) -> CacheDataset:
     data, recipe, _ = adapted(source)
     dataset = CacheDataset(data, recipe, progress=False, device=device)
-    dataset.cache.options.is_strict = False
+    dataset.cache.options = replace(dataset.cache.options, is_strict=False)
     return dataset
 
 

@@ -352,8 +352,8 @@ def test_a_step_that_mixes_in_another_sample_does_not_wait_for_workers_that_wait
     script = f"""
 import threading, numpy as np, gpuload
 from gpuload.cache import builder as head
-from gpuload.cache import engine
-engine._PATIENCE_SECONDS = 1000
+from gpuload.cache import tiers
+tiers._PATIENCE_SECONDS = 1000
 if {waits_for == "memory"}:
     head.ram = lambda: (1, 1)
 inside, mixing, decode = [], threading.Event(), head.Builder.decode
