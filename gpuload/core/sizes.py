@@ -15,13 +15,19 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|(?:([kmgt])(i?))?b?)\s*", re.IGNO
 
 @dataclass(frozen=True)
 class Budget:
-    """A number of bytes, or a share of a total that is known only once the device is chosen."""
+    """A number of bytes, or a share of a total that is known only once the device is chosen.
+
+    One that `is_auto` follows what training leaves free, and its share is only a ceiling.
+    """
 
     amount: float
     is_share: bool = False
+    is_auto: bool = False
 
     @classmethod
-    def parse(cls, size: Size, name: str) -> Budget:
+    def parse(cls, size: Size, name: str, may_be_auto: bool = False) -> Budget:
+        if may_be_auto and isinstance(size, str) and size.strip().lower() == "auto":
+            return cls(0.5, is_share=True, is_auto=True)
         if isinstance(size, Real) and not isinstance(size, bool) and math.isfinite(size):
             if size >= 0 and size == int(size):
                 return cls(int(size))
@@ -32,7 +38,8 @@ class Budget:
                 return cls(round(float(number) * (1024 if binary else 1000) ** power))
             if float(number) <= 100:
                 return cls(float(number) / 100, is_share=True)
-        raise ValueError(f"{name} must be whole bytes or text such as '8GB', '512MiB' or '40%', got {size!r}")
+        auto = "'auto', " if may_be_auto else ""
+        raise ValueError(f"{name} must be {auto}whole bytes or text such as '8GB', '512MiB' or '40%', got {size!r}")
 
     def of(self, total: int) -> int:
         return int(self.amount * total if self.is_share else self.amount)
