@@ -22,7 +22,7 @@ _FEW_LABELS = 16  # more comparisons than this cost more than storing their resu
 
 
 def _relabel(old: Sequence[float], new: Sequence[float], keeps_others: bool) -> Struct:
-    values = {"keeps_others": i32(keeps_others), "old": f64(old)[:, None], "new": f64(new)[:, None]}
+    values = {"keeps_others": i32(keeps_others), "from": f64(old)[:, None], "to": f64(new)[:, None]}
     return Struct("Relabel", len(old), costly=len(old) > _FEW_LABELS, **values)
 
 
