@@ -14,6 +14,16 @@ Extent = Sequence[int]
 # Every kernel has these. Any other builds on them alone, and is added where a kernel names one of its structs.
 _CORE_HEADERS = ("target.h", "numbers.h", "nodes.h", "resample.h", "reduce.h", "intensity.h", "launch.h")
 
+# NVRTC has no offsetof. It is given the same structs as the host's compiler, whose checks therefore serve both.
+_CHECK_MEMBER = """#ifdef __CUDACC_RTC__
+#define CHECK_MEMBER(...)
+#else
+#define CHECK_MEMBER(Struct, name, offset, Type) \\
+  static_assert(__is_same(decltype(Struct::name), Type), "Python gives " #name " the type " #Type); \\
+  static_assert(__builtin_offsetof(Struct, name) == offset, "Python gives " #name " in another order")
+#endif
+"""
+
 
 @cache
 def _headers() -> tuple[str, list[tuple[frozenset[str], str]]]:
@@ -26,12 +36,16 @@ def _headers() -> tuple[str, list[tuple[frozenset[str], str]]]:
 
 
 class Variant(NamedTuple):
-    """An entry point of kernels/launch.h, for a table of `row` structs and a number of buffers."""
+    """An entry point of kernels/launch.h, for a table of `row` structs and a number of buffers.
+
+    `checks` are lines of CHECK_MEMBER, which compare Python's layout of a row with the compiler's.
+    """
 
     entry: Literal["sweep", "gather"]
     row: str
     row_bytes: int
     buffers: int
+    checks: str = ""
 
     def source(self) -> str:
         names = [f"b{slot}" for slot in range(self.buffers)]
@@ -43,7 +57,7 @@ class Variant(NamedTuple):
         return f"""{core}{"".join(text for structs, text in others if structs.intersection(used))}
 typedef {self.row} Row;
 static_assert(sizeof(Row) == {self.row_bytes}, "Python lays this row out differently");
-#ifdef __CUDACC__
+{_CHECK_MEMBER}{self.checks}#ifdef __CUDACC__
 extern "C" __global__ void kernel(const Row* __restrict__ table, {arguments}) {{
   {bases}
   {self.entry}(table, x, y, z, bases);

@@ -82,7 +82,7 @@ def equalizer(counted: Volume, count: int, low: float, high: float) -> Struct:
     counts, parts = _tally(counted, binner, bins, 1)
     levels = scope.allocate(count * 4)
     fields = {"parts": i32(1), "counted_parts": i32(parts), "count": i32(count), "to": f32(low)}
-    cumulate = Struct("CumulativeLevels", bins, **fields, span=f32(high - low), counts=counts, out=levels)
+    cumulate = Struct("CumulativeLevels", bins, **fields, to_span=f32(high - low), counts=counts, out=levels)
     _gather(scope, cumulate, 1, i64(1), parts * bins)
     scope.program.note("histogram", counted.steps | {scope.position})
     return Struct("Equalize", costly=True, bins=binner, levels=levels)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -12,6 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
+
+_C_TYPES = {"int32": "int", "int64": "i64", "uint32": "u32", "uint64": "u64", "float32": "float", "float64": "double"}
 
 
 def compact(values: Any) -> Any:
@@ -63,7 +66,11 @@ class Part(Protocol):
 
 
 class Struct:
-    """`name<*static, *types of the fields that are parts>`. Fields go in the order of the C++ declaration."""
+    """The C++ struct `name<*static, *types of the fields that are parts>`, with a value for each of its members.
+
+    Fields have the names, the types and the order of the C++ declaration, or the kernel does not compile. The member
+    `in` is spelled `inner`, because Python reserves that word.
+    """
 
     __slots__ = ("costly", "fields", "name", "static")
 
@@ -84,20 +91,26 @@ class Struct:
 
 
 class Flattened:
-    """The C++ type of a tree, its numbers in order, and the buffers that it points into."""
+    """The C++ type of a tree, its numbers in order, and the buffers that it points into.
 
-    _layouts: dict[str, np.dtype[Any]] = {}  # noqa: RUF012
+    `checks` is C++ that compiles only if `layout` puts every number where the struct's member of that name lies.
+    """
+
+    _layouts: dict[tuple[Any, ...], tuple[np.dtype[Any], str]] = {}  # noqa: RUF012
 
     def __init__(self, root: Struct, resolve: Callable[[Any], Struct]) -> None:
         self.buffers: list[Buffer] = []
         self._numbers: list[Array] = []
+        self._spelling: list[Any] = []  # so that every caller's fields are checked, and not only the first one's
         self._resolve = resolve
-        self.type, nesting = self._visit(root)
-        if self.type not in self._layouts:
-            self._layouts[self.type] = _flat_layout(_c_layout(nesting))
-        self.layout = self._layouts[self.type]
+        self.type, members = self._visit(root)
+        key = self.type, *self._spelling
+        if key not in self._layouts:
+            nested = _c_layout(members)
+            self._layouts[key] = _flat_layout(nested), "".join(_checks(nested, "Row", itertools.count()))
+        self.layout, self.checks = self._layouts[key]
 
-    def _visit(self, part: Any) -> tuple[str, list[Any]]:
+    def _visit(self, part: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(part, Pointer):
             if part.buffer is not None and part.buffer not in self.buffers:
                 self.buffers.append(part.buffer)
@@ -105,16 +118,16 @@ class Flattened:
             part = Struct("Pointer", slot, offset=part.offset, relative=part.relative)
         elif not isinstance(part, Struct):
             part = self._resolve(part)
-        arguments, nesting = [str(argument) for argument in part.static], []
-        for value in part.fields.values():
+        arguments, members = [str(argument) for argument in part.static], dict(part.fields)
+        self._spelling += members
+        for name, value in part.fields.items():
             if isinstance(value, np.ndarray):
                 self._numbers.append(value)
-                nesting.append(value)
+                self._spelling += value.dtype, value.shape[:-1]
             else:
-                argument, inner = self._visit(value)
+                argument, members[name] = self._visit(value)
                 arguments.append(argument)
-                nesting.append(inner)  # type: ignore[arg-type]
-        return f"{part.name}<{', '.join(arguments)}>" if arguments else part.name, nesting
+        return f"{part.name}<{', '.join(arguments)}>" if arguments else part.name, members
 
     def table(self, count: int, rows: Array | None) -> Array:
         """`count` rows; `rows` says which, unless it is all of them."""
@@ -132,11 +145,27 @@ class Flattened:
         return table
 
 
-def _c_layout(nesting: list[Any]) -> np.dtype[Any]:
-    formats = [_c_layout(part) if isinstance(part, list) else (part.dtype, part.shape[:-1]) for part in nesting]
-    if not formats:
+def _c_layout(members: dict[str, Any]) -> np.dtype[Any]:
+    if not members:
         return np.dtype("V1")  # an empty C++ struct takes one byte
-    return np.dtype({"names": [f"f{i}" for i in range(len(formats))], "formats": formats}, align=True)
+    formats = [
+        _c_layout(part) if isinstance(part, dict) else (part.dtype, part.shape[:-1]) for part in members.values()
+    ]
+    return np.dtype({"names": list(members), "formats": formats}, align=True)
+
+
+def _checks(nested: np.dtype[Any], struct: str, numbers: Iterator[int]) -> Iterator[str]:
+    """Yields a line for each member. Inner structs get short names, so the text grows only as the tree does."""
+    for name, (dtype, offset, *_) in (nested.fields or {}).items():
+        member = "in" if name == "inner" else name
+        if dtype.base.kind == "V":
+            inner = f"Part{next(numbers)}"
+            yield f"typedef decltype({struct}::{member}) {inner};\n"
+            yield f"CHECK_MEMBER({struct}, {member}, {offset}, {inner});\n"
+            yield from _checks(dtype, inner, numbers)
+        else:
+            lengths = "".join(f"[{length}]" for length in dtype.shape)
+            yield f"CHECK_MEMBER({struct}, {member}, {offset}, {_C_TYPES[dtype.base.name]}{lengths});\n"
 
 
 def _flat_layout(nested: np.dtype[Any]) -> np.dtype[Any]:

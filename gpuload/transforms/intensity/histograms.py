@@ -52,7 +52,7 @@ class ScaleIntensityRangePercentiles(ArrayTransform):
         floor = b_min if self.clip and b_min is not None else -np.inf
         ceiling = b_max if self.clip and b_max is not None else np.inf
         volume, found = histogram.percentiles(volume, self.lower, self.upper, self.channel_wise)
-        targets = {"to": to, "span": end - to, "flat": b_min or 0, "floor": floor, "ceiling": ceiling}
+        targets = {"to": to, "to_span": end - to, "flat": b_min or 0, "floor": floor, "ceiling": ceiling}
         fields = {name: f32(value) for name, value in targets.items()}
         function = Struct("StretchBetween", **fields, low=found.low, high=found.high)
         return pointwise.apply(volume, function, self.output_dtype(volume))

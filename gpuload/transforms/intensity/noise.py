@@ -36,7 +36,11 @@ class RandGaussianNoise(RandomTransform):
     def apply(self, volume: Volume) -> Volume:
         std = volume.scope.draws.uniform("std", 0, self.std)[0] if self.sample_std else f32(self.std)
         noise = Struct(
-            "GaussianNoise", costly=True, mean=f32(self.mean), std=f32(std), bits=pointwise.voxel_bits(volume, "noise")
+            "GaussianNoise",
+            costly=True,
+            mean=f32(self.mean),
+            deviation=f32(std),
+            bits=pointwise.voxel_bits(volume, "noise"),
         )
         return pointwise.paint(volume.noted(std=std), noise, self.output_dtype(volume))
 
@@ -80,7 +84,7 @@ class RandRicianNoise(RandomTransform):
             count = volume.voxels // groups
             std, unit = std * np.sqrt(count / np.maximum(count - 1, 1)), found.deviation  # the sample's deviation
         sizes = {"means": pointwise.per_channel(mean), "deviations": pointwise.per_channel(std), "unit": unit}
-        bits = {part: pointwise.voxel_bits(volume, f"{part} {volume.key}") for part in ("real", "imaginary")}
+        bits = {f"{part}_bits": pointwise.voxel_bits(volume, f"{part} {volume.key}") for part in ("real", "imaginary")}
         return pointwise.paint(volume, Struct("RicianNoise", costly=True, **sizes, **bits), self.output_dtype(volume))
 
     def drawn_or_not(self, volume: Volume) -> Volume:

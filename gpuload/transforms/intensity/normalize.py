@@ -34,7 +34,7 @@ class ScaleIntensity(ArrayTransform):
         volume, found = statistics(volume, self.channel_wise)
         flat_gain = f32(1 if self.minv is None else self.minv)
         function = Struct(
-            "StretchRange", to=f32(low), span=f32(high - low), flat_gain=flat_gain, statistics=found.found
+            "StretchRange", to=f32(low), to_span=f32(high - low), flat_gain=flat_gain, statistics=found.found
         )
         return pointwise.apply(volume, function, self.output_dtype(volume))
 
@@ -66,7 +66,7 @@ class ScaleIntensityRange(ArrayTransform):
         if self.a_min == self.a_max:
             return pointwise.apply(volume, pointwise.scale(1, (self.b_min or 0) - self.a_min), dtype)
         low, high = (0, 1) if self.b_min is None or self.b_max is None else (self.b_min, self.b_max)
-        ends = {"start": self.a_min, "span": self.a_max - self.a_min, "to": low, "to_span": high - low}
+        ends = {"from": self.a_min, "span": self.a_max - self.a_min, "to": low, "to_span": high - low}
         stretch = Struct("Stretch", **{name: f32(value) for name, value in ends.items()})
         if not self.clip:
             return pointwise.apply(volume, stretch, dtype)
