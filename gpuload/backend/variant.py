@@ -38,7 +38,8 @@ def _headers() -> tuple[str, list[tuple[frozenset[str], str]]]:
 class Variant(NamedTuple):
     """An entry point of kernels/launch.h, for a table of `row` structs and a number of buffers.
 
-    `checks` are lines of CHECK_MEMBER, which compare Python's layout of a row with the compiler's.
+    `checks` are lines of CHECK_MEMBER, which compare Python's layout of a row with the compiler's. A GPU's blocks are
+    small cubes where the kernel is `tiled`, and else whole lines.
     """
 
     entry: Literal["sweep", "gather"]
@@ -46,6 +47,7 @@ class Variant(NamedTuple):
     row_bytes: int
     buffers: int
     checks: str = ""
+    tiled: bool = True
 
     def source(self) -> str:
         names = [f"b{slot}" for slot in range(self.buffers)]

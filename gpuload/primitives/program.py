@@ -114,7 +114,7 @@ class Program:
             return resolve(source)  # type: ignore[no-any-return]
 
         flat = Flattened(sink, resolved)
-        variant = Variant(entry, flat.type, flat.layout.itemsize, len(flat.buffers), flat.checks)
+        variant = Variant(entry, flat.type, flat.layout.itemsize, len(flat.buffers), flat.checks, sink.costly)
         table = flat.table(len(batch), rows)
         if self.immediate:
             self.device.record_stream(owners)
