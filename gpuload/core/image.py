@@ -24,6 +24,8 @@ class StoredImage:
     `voxels` is (channels, *spatial) with one to three spatial axes, in the file's dtype and native byte order. It is a
     view of the decoder's buffer with any non-negative strides. A voxel's value is `stored * slope + intercept`, rounded
     to a whole number where `whole` is set. `channel_axis` says where MONAI's LoadImage leaves the channels.
+    `unmarked` says that they come first although the file's metadata names no channel axis, as when MONAI reads an
+    array of four axes.
     """
 
     voxels: NDArray[Any]
@@ -32,3 +34,4 @@ class StoredImage:
     slope: float = 1.0
     intercept: float = 0.0
     whole: bool = False
+    unmarked: bool = False

@@ -3,7 +3,7 @@
 from gpuload.io.datalists import datalist
 from gpuload.io.decathlon import load_decathlon_datalist
 from gpuload.io.formats import is_image_path
-from gpuload.io.reading import Source, decode, decoded_size_hint, read, source_files
+from gpuload.io.reading import Source, decode, decoded_size_hint, read, revision, source_files
 
 __all__ = [
     "Source",
@@ -13,5 +13,6 @@ __all__ = [
     "is_image_path",
     "load_decathlon_datalist",
     "read",
+    "revision",
     "source_files",
 ]

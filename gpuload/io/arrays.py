@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import zipfile
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -17,12 +18,39 @@ from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size, too_short
 from gpuload.io.paths import first_few
 
 
-def decode(path: str) -> StoredImage:
+def read_arrays(path: str, names: Sequence[str] | None = None) -> list[NDArray[Any]]:
+    """The one array of a .npy, or those of an .npz that `names` lists, which by default are all."""
     if path.lower().endswith(".npz"):
-        arrays = _read_archive(path)
-    else:
-        with open(path, "rb") as file:
-            arrays = [_read_array(file, os.fstat(file.fileno()).st_size)]
+        return _read_archive(path, names)
+    with open(path, "rb") as file:
+        return [_read_array(file, os.fstat(file.fileno()).st_size)]
+
+
+def decode(path: str) -> StoredImage:
+    return as_image(read_arrays(path))
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if not 1 <= len(shape) <= 4 or min(shape) < 1:
+        raise DataError(f"its shape is {shape}, but an image has one to three axes, or channels and three axes")
+
+
+def chosen(shapes: Mapping[str, object], names: Sequence[str] | None) -> Sequence[str]:
+    """The names of the arrays to read from a file that holds several."""
+    if not shapes:
+        raise DataError("it holds no arrays")
+    listed = first_few([f"{name} {shape}" for name, shape in shapes.items()], 20)
+    if missing := [name for name in names or () if name not in shapes]:
+        raise DataError(f"it has no array named {missing[0]!r}, only {listed}")
+    if len({shapes[name] for name in names or shapes}) > 1:
+        raise DataError(
+            f"its arrays become channels, so they need one shape, but they are {listed}. Choose with npz_keys="
+        )
+    return names or list(shapes)
+
+
+def as_image(arrays: list[NDArray[Any]]) -> StoredImage:
+    """Arrays of one shape become channels. Of four axes, the first already holds channels."""
     channels = [array if array.ndim == 4 else array[None] for array in arrays]
     voxels = channels[0] if len(channels) == 1 else np.concatenate(channels)
     if voxels.dtype == bool:
@@ -41,26 +69,26 @@ def size_hint(path: str) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def _read_archive(path: str) -> list[NDArray[Any]]:
-    arrays = {}
+def _read_archive(path: str, names: Sequence[str] | None) -> list[NDArray[Any]]:
     most_held = os.path.getsize(path) * BEST_DEFLATE_RATIO
     with zipfile.ZipFile(path) as archive:
-        check_size(sum(member.file_size for member in archive.infolist()))
-        for member in archive.infolist():
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        shapes = {}
+        for name, member in members.items():
             with archive.open(member) as file:
-                arrays[member.filename.removesuffix(".npy")] = _read_array(file, min(member.file_size, most_held))
+                shapes[name] = _read_header(file)[0]
+        wanted = [members[name] for name in chosen(shapes, names)]
+        check_size(sum(member.file_size for member in wanted))
+        arrays = []
+        for member in wanted:
+            with archive.open(member) as file:
+                arrays.append(_read_array(file, min(member.file_size, most_held)))
                 if file.read(1):  # the checksum is compared at the member's end
                     raise DataError(f"{member.filename} holds more data than its header describes")
-    if not arrays:
-        raise DataError("it holds no arrays")
-    if len({array.shape for array in arrays.values()}) > 1:
-        shapes = [f"{name} {array.shape}" for name, array in arrays.items()]
-        raise DataError(f"its arrays become channels, so they need one shape, but they are {first_few(shapes)}")
-    return list(arrays.values())
+    return arrays
 
 
-def _read_array(file: IO[bytes], held: int) -> NDArray[Any]:
-    """Checks the header first, because NumPy allocates whatever it claims."""
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
     try:
         version = npy.read_magic(file)
     except ValueError:
@@ -69,10 +97,15 @@ def _read_array(file: IO[bytes], held: int) -> NDArray[Any]:
         shape, _, dtype = npy.read_array_header_1_0(file) if version == (1, 0) else npy.read_array_header_2_0(file)
     except ValueError as error:
         raise DamagedFileError(f"its header is damaged or truncated ({error!s:.100})") from None
+    return shape, dtype
+
+
+def _read_array(file: IO[bytes], held: int) -> NDArray[Any]:
+    """Checks the header first, because NumPy allocates whatever it claims."""
+    shape, dtype = _read_header(file)
     if dtype.hasobject:
         raise DataError("it holds pickled Python objects, which could run code when loaded. Save a plain array")
-    if not 1 <= len(shape) <= 4 or min(shape) < 1:
-        raise DataError(f"its shape is {shape}, but an image has one to three axes, or channels and three axes")
+    check_shape(shape)
     size = math.prod(shape) * dtype.itemsize
     if size > held - file.tell():
         raise too_short(size, held - file.tell())

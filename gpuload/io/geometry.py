@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,9 +25,17 @@ def checked_affine(matrix: ArrayLike, spatial_shape: Sequence[int]) -> NDArray[n
         if (axis >= len(spatial_shape) or spatial_shape[axis] == 1) and not axes[:, axis].any():
             normal = np.cross(axes[:, axis - 2], axes[:, axis - 1])
             axes[:, axis] = normal / np.linalg.norm(normal) if normal.any() else np.eye(3)[axis]
-    if abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=0).prod():
+    if not is_invertible(affine):
         raise DataError("the header's voxel-to-world matrix is singular: a spacing is zero, or two axes are parallel")
     return affine
+
+
+def is_invertible(affine: NDArray[np.float64]) -> bool:
+    """In plain Python, which for one small matrix is several times quicker than NumPy."""
+    (a, b, c, x), (d, e, f, y), (g, h, i, z), _ = affine.tolist()
+    volume = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+    steps = math.hypot(a, d, g) * math.hypot(b, e, h) * math.hypot(c, f, i)
+    return math.isfinite(x + y + z) and bool(abs(volume) > 1e-6 * steps)
 
 
 def grid_mismatch(

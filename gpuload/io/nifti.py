@@ -28,11 +28,13 @@ _MGH: Any = mghformat.MGHHeader
 
 _PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 _CIFTI_INTENTS = range(3000, 3100)
+_OTHER_UNITS = {1: "metres", 3: "microns"}
 # nibabel reports each harmless repair of a header on stderr. A logger outside the hierarchy takes those reports.
 _REPAIRS = logging.Logger("header repairs", logging.CRITICAL + 1)
 
 
-def decode(path: str) -> StoredImage:
+def read_stored(path: str) -> tuple[Any, NDArray[Any]]:
+    """nibabel's header, and the stored voxels with all of the file's axes."""
     header_path, voxels_path = _halves(path)
     with VoxelStream(header_path) as stream:
         header = _read_header(stream, path)
@@ -45,14 +47,23 @@ def decode(path: str) -> StoredImage:
                 stored = second.read_voxels(offset, shape, dtype)
                 second.verify_checksum()
         stream.verify_checksum()
+    return header, stored
 
-    affine = _affine(header, header_path, shape[:3])
+
+def scaling(header: Any) -> tuple[float, float]:
+    slope, intercept = header.get_slope_inter()
+    return 1.0 if slope is None else float(slope), float(intercept or 0)
+
+
+def decode(path: str) -> StoredImage:
+    header, stored = read_stored(path)
+    shape = stored.shape
+    affine = _affine(header, _halves(path)[0], shape[:3])
     channels = stored.reshape((*shape[:3], -1), order="F")
-    if dtype.names:  # RGB or RGBA, to which scaling does not apply
+    if stored.dtype.names:  # RGB or RGBA, to which scaling does not apply
         colours = channels.T.view(np.uint8).reshape((*channels.T.shape, -1)).T
         return StoredImage(np.moveaxis(colours, -1, 0).reshape((-1, *shape[:3])), affine, "last")
-    slope, intercept = header.get_slope_inter()
-    slope, intercept = 1.0 if slope is None else float(slope), float(intercept or 0)
+    slope, intercept = scaling(header)
     whole = scales_to_whole_numbers(stored, slope, intercept)
     return StoredImage(np.moveaxis(channels, -1, 0), affine, "last" if shape[3:] else "none", slope, intercept, whole)
 
@@ -65,9 +76,51 @@ def files(path: str) -> list[str]:
 
 
 def size_hint(path: str) -> int:
-    with VoxelStream(_halves(path)[0]) as stream:
-        shape, dtype = _layout(_read_header(stream, path))
+    shape, dtype = _layout(header_of(path))
     return math.prod(shape) * dtype.itemsize
+
+
+def header_of(path: str) -> Any:
+    with VoxelStream(_halves(path)[0]) as stream:
+        return _read_header(stream, path)
+
+
+def revision(path: str) -> str:
+    return "qform" if sform_is_wrong(header_of(path)) else ""
+
+
+def doubts(path: str) -> list[str]:
+    """What `gpuload check` should say about a header that was read without an error."""
+    header, found = header_of(path), []
+    if sform_is_wrong(header):
+        steps, spacing = (" x ".join(f"{length:.4g}" for length in lengths) for lengths in _spacings(header))
+        found.append(f"its sform has steps of {steps}, but its qform and pixdim have {spacing}. The qform is used")
+    if isinstance(header, _NIFTI1) and (unit := _OTHER_UNITS.get(int(header["xyzt_units"]) % 8)):
+        found.append(f"its header gives lengths in {unit}, which are read as if they were millimetres")
+    return found
+
+
+def sform_is_wrong(header: Any) -> bool:
+    """Whether the sform has other step lengths than a valid qform, whose own are those of pixdim."""
+    if not (isinstance(header, _NIFTI1) and header["sform_code"] and header["qform_code"]):
+        return False
+    steps, spacing = _spacings(header)
+    if (np.abs(steps - spacing) <= 1e-3 * spacing).all() or not (np.isfinite(steps).all() and steps.all()):
+        return False
+    axes = header.get_sform()[:3, : len(steps)] / steps
+    # A qform cannot hold a gantry's tilt, so a sheared sform says more, whichever way pixdim measures the slices.
+    if np.abs(axes.T @ axes - np.eye(len(steps))).max() > 1e-3:
+        return False
+    try:
+        return bool(np.isfinite(header.get_qform()).all())
+    except ValueError:  # its quaternion is no rotation
+        return False
+
+
+def _spacings(header: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The lengths of the sform's steps, and those of pixdim."""
+    rank = min(int(header["dim"][0]), 3)
+    return np.linalg.norm(header.get_sform()[:3, :rank], axis=0), header["pixdim"][1 : 1 + rank]
 
 
 def _halves(path: str) -> tuple[str, str]:
@@ -98,6 +151,8 @@ def _read_header(stream: VoxelStream, path: str) -> Any:
     for kind in kinds:
         if kind.may_contain_header(block):
             header = kind(block, check=False)
+            if kind is not _ANALYZE and header["sform_code"] and not _spacings(header)[1].all():
+                header["qform_code"] = 0  # nibabel is about to replace a spacing of 0 with 1, which is no measurement
             header.check_fix(logger=_REPAIRS, error_level=logging.ERROR)
             return header
     # Other formats have files named .hdr and .img too.
@@ -114,6 +169,8 @@ def _affine(header: Any, header_path: str, spatial_shape: tuple[int, ...]) -> ND
     if isinstance(header, _ANALYZE) and _spm_matrix_file(header_path):
         import_extra("scipy", "the .mat file of an Analyze image", "scipy")
         return checked_affine(nibabel.Spm2AnalyzeImage.from_filename(header_path).affine, spatial_shape)
+    if sform_is_wrong(header):
+        return checked_affine(header.get_qform(), spatial_shape)
     try:
         return checked_affine(header.get_best_affine(), spatial_shape)
     except DataError:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageMode, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageMode, UnidentifiedImageError
 
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
@@ -40,6 +40,25 @@ def decode(path: str) -> StoredImage:
     if len(picture.getbands()) == 1:
         return StoredImage(pixels.T[None], _IDENTITY.copy(), "none")
     return StoredImage(pixels.T, _IDENTITY.copy(), "last")
+
+
+def as_pillow_reads(path: str) -> NDArray[Any]:
+    """What NumPy makes of `Image.open(path)`, under Pillow's own settings. Damage raises, unless those allow it."""
+    with open(path, "rb") as file:
+        picture = Image.open(file)
+        if not ImageFile.LOAD_TRUNCATED_IMAGES:
+            _check_pixels_fit(picture, file)
+            if picture.format == "PNG":
+                picture.verify()
+                picture = Image.open(file)
+        return np.asarray(picture)
+
+
+def has_deep_colour(path: str) -> bool:
+    """Whether it is a PNG of which Pillow would drop the low bytes. Cheaper than opening the picture."""
+    with open(path, "rb") as file:
+        start = file.read(26)
+    return start[12:16] == b"IHDR" and start[24] == 16 and start[25] != 0
 
 
 def files(path: str) -> list[str]:

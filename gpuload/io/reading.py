@@ -62,6 +62,25 @@ def decoded_size_hint(source: Source) -> int:
         return 0
 
 
+def revision(source: Source) -> str:
+    """Names the rules by which `source` reads otherwise than in release 0.1.0, for cache keys. Most files have none."""
+    return " ".join(filter(None, (_optional("revision", path, "") for path in _paths(source))))
+
+
+def doubts(source: Source) -> list[DataError]:
+    """What a user should know about files that were read without an error."""
+    return [DataError(cause, path) for path in _paths(source) for cause in _optional("doubts", path, [])]
+
+
+def _optional(name: str, path: str, default: Any) -> Any:
+    """The answer of a function that only some formats have."""
+    try:
+        function = getattr(reader(_format(path)), name, None)
+        return default if function is None else function(path)
+    except Exception:  # decoding the file names the cause
+        return default
+
+
 def _paths(source: Source) -> list[str]:
     entries: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if not entries:
@@ -116,6 +135,11 @@ def _as_channels(images: list[StoredImage], paths: list[str]) -> StoredImage:
             if _format(path) == "dicom" and shape[-1] == 1:
                 raise DataError("a list of files becomes channels. To read slices as a volume, give their folder", path)
             raise DataError(mismatch, path)
+    return joined_channels(images)
+
+
+def joined_channels(images: list[StoredImage]) -> StoredImage:
+    """One image with the channels of all, which have one shape."""
     if len({(image.slope, image.intercept, image.whole) for image in images}) > 1:
         images = [StoredImage(scaled_values(image), image.affine, "first") for image in images]
     parts = [image.voxels for image in images]

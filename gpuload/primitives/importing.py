@@ -49,7 +49,8 @@ def _as_channel_first(value: Any, known: Known | None) -> tuple[Voxels, tuple[An
     if isinstance(value, StoredImage):
         voxels = value.voxels
         scaled = value.slope != 1 or value.intercept != 0
-        return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, value.channel_axis, None, True, "first", scaled)
+        loaded_as = "none" if value.unmarked else "first"
+        return voxels, (voxels.dtype, len(voxels), voxels.ndim - 1, value.channel_axis, None, True, loaded_as, scaled)
     voxels = value.array if isinstance(value, Image) else value
     if isinstance(voxels, torch.Tensor):
         voxels = voxels.detach().as_subclass(torch.Tensor)

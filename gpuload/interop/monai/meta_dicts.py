@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import nibabel
+import monai.data
 import numpy as np
 import torch
 
@@ -32,13 +32,13 @@ class _LoadWithHeader(loading._LoadKey):
         meta = super()._meta_dict(decoded)
         if self.simple_keys or self.prune_meta_pattern or not image_suffix(decoded.source).startswith(".nii"):
             return meta
-        header: Any = nibabel.load(os.path.expanduser(decoded.source)).header
+        header = monai.data.NibabelReader().read(os.path.expanduser(decoded.source)).header
         fields = {name: np.array(value) for name, value in header.as_byteswapped("<").items()}
         numbers = {name: value for name, value in fields.items() if value.dtype.kind != "S"}
         return numbers | {"original_pixdim": numbers["pixdim"].copy()} | meta
 
 
-class LoadImaged(DictForm, form=_LoadWithHeader, per_key="meta_keys meta_key_postfix"):
+class LoadImaged(DictForm, form=_LoadWithHeader, per_key="reader meta_keys meta_key_postfix"):
     """With `image_only=False`, a NIfTI file's header fields are in its meta dict, as in MONAI."""
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Self
@@ -16,7 +17,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
 from gpuload.primitives import channels, pointwise
 from gpuload.primitives.items import Key, column, packed, unpacked
-from gpuload.primitives.steps import Placed
+from gpuload.primitives.steps import Placed, Step
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, require, unsupported
@@ -24,6 +25,20 @@ from gpuload.transforms.base import ArrayTransform, DictForm, DType
 
 _CHANNEL_DIMS = {"first": 0, "last": -1, "none": float("nan")}
 _LOADED_DIMS: dict[str, int | str] = {"last": -1, "none": "no_channel"}
+
+
+class Decoder(ABC):
+    """Reads files by another library's rules, for a step that `wrap` has taken from a script.
+
+    It is no part of a cache key. Its `revision` stands in for it, file by file.
+    """
+
+    @abstractmethod
+    def decode(self, paths: Sequence[Any]) -> StoredImage: ...
+
+    @abstractmethod
+    def revision(self, paths: Sequence[str]) -> str:
+        """Empty if the files read as gpuload's own reader of release 0.1.0 read them. Never raises."""
 
 
 class _Decoded:
@@ -40,7 +55,7 @@ class _Decoded:
 class LoadImage(ArrayTransform):
     """Reads a file, a DICOM folder or a list of files (as channels). The format decides the reader."""
 
-    reader: None = None
+    reader: Decoder | None = None
     image_only: bool = True
     dtype: DType = np.float32
     ensure_channel_first: bool = False
@@ -53,7 +68,7 @@ class LoadImage(ArrayTransform):
 
     def check(self) -> None:
         require(
-            self.reader is None,
+            isinstance(self.reader, Decoder | None),
             f"the file's format decides the reader, so only reader=None is supported: {self.reader!r}",
         )
         unsupported(self, prune_meta_sep=".")
@@ -71,7 +86,10 @@ class LoadImage(ArrayTransform):
         if isinstance(source, _Decoded):
             return source
         try:
-            image = io.decode(source if self.expanduser else self._files(source), series=self.series)
+            if self.reader is not None:
+                image = self.reader.decode(self._files(source))
+            else:
+                image = io.decode(source if self.expanduser else self._files(source), series=self.series)
         except DataError as error:
             raise type(error)(error.cause, error.source, key) from error.__cause__
         return _Decoded(image, str(source[0] if isinstance(source, list | tuple) else source))
@@ -129,11 +147,26 @@ class LoadImage(ArrayTransform):
             "affine": torch.tensor(image.affine),
             "original_affine": image.affine.copy(),
             "spatial_shape": np.array(image.voxels.shape[1:]),
-            "original_channel_dim": _CHANNEL_DIMS[image.channel_axis],
+            "original_channel_dim": _CHANNEL_DIMS["none" if image.unmarked else image.channel_axis],
             "space": "RAS",
         }
         pruned = self.prune_meta_pattern
         return {name: value for name, value in meta.items() if pruned is None or not re.search(pruned, name)}
+
+
+def revisions(step: Step, item: Any) -> list[str]:
+    """Names the rules by which `step` reads the files of `item` otherwise than release 0.1.0 did.
+
+    Cache keys include these, so that only the entries of such files are rebuilt. For most files there are none.
+    """
+    values = unpacked(item)[1]
+    loaders = step.steps if isinstance(step, DictForm) else dict.fromkeys(values, step)
+    found = []
+    for key, loader in loaders.items():
+        if key in values and isinstance(loader, LoadImage) and (paths := loader.paths_in(values, key)):
+            revision = io.revision(paths) if loader.reader is None else loader.reader.revision(paths)
+            found += [f"{key}: {revision}"] if revision else []
+    return found
 
 
 class _LoadKey(LoadImage):
@@ -161,7 +194,7 @@ class _LoadKey(LoadImage):
 class LoadImaged(
     DictForm,
     form=_LoadKey,
-    per_key="meta_keys meta_key_postfix",
+    per_key="reader meta_keys meta_key_postfix",
     order="reader dtype meta_keys meta_key_postfix overwriting image_only ensure_channel_first simple_keys "
     "prune_meta_pattern prune_meta_sep allow_missing_keys expanduser",
 ): ...
