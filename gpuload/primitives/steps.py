@@ -83,6 +83,18 @@ class Step:
         raise NotImplementedError
 
 
+class StepChanged(Exception):
+    """A step has met a sample that it cannot lower as it stands.
+
+    Whoever drives the recipe calls `settle` on the training loop's thread, cuts the recipe again, since the step may
+    have stopped lowering or being cacheable, and tries again.
+    """
+
+    def __init__(self, settle: Callable[[], None]) -> None:
+        super().__init__("a step must be looked at again before this sample can go through it")
+        self.settle = settle
+
+
 class Placed(NamedTuple):
     """`position` is the step's path through nested recipes. A `lazy` step merges its warp with the one before."""
 
@@ -96,7 +108,7 @@ def blamed(step: Step, name: Callable[[], str]) -> Iterator[None]:
     """Lets an error pass as it is, with the sample's name added."""
     try:
         yield
-    except (DataError, Diverges, NeedsReadBack):
+    except (DataError, Diverges, NeedsReadBack, StepChanged):
         raise
     except Exception as error:
         where = f"in {step.name}, on {name()}"

@@ -7,8 +7,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import MISSING
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -21,8 +22,11 @@ from gpuload.primitives.tags import tagged, tags_in
 from gpuload.primitives.volume import Setting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Version = int | str | None
 
 _MARKS = "__gpuload_marks__"
+# An ordinary attribute of a marked class, so it is part of the disk cache's key as the others are.
+_VERSION = "_gpuload_version"
 
 
 class OneAtATime:
@@ -37,9 +41,10 @@ os.register_at_fork(after_in_child=lambda: setattr(OneAtATime, "lock", threading
 class Marked:
     """Wraps a callable, since the same one may serve elsewhere without the mark."""
 
-    def __init__(self, function: Callable[..., Any], marks: frozenset[str]) -> None:
+    def __init__(self, function: Callable[..., Any], marks: frozenset[str], version: Version = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function: Callable[..., Any] = function.function if isinstance(function, Marked) else function
+        self.function: Callable[..., Any] = unmarked(function)
+        self.version: Version = function.version if version is None and isinstance(function, Marked) else version
         setattr(self, _MARKS, marks)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -49,35 +54,53 @@ class Marked:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:  # used as a decorator
             return name
-        return Marked, (self.function, marks_of(self))
+        return Marked, (self.function, marks_of(self), self.version)
+
+
+def unmarked(function: Any) -> Any:
+    return function.function if isinstance(function, Marked) else function
 
 
 def marks_of(function: object) -> frozenset[str]:
-    # A subclass does not inherit a mark: it may add randomness.
+    """Any of "deterministic", "threads" and "batched". A subclass inherits none, since it may add randomness."""
     return vars(function if isinstance(function, Marked) else type(function)).get(_MARKS, frozenset())  # type: ignore[no-any-return]
 
 
-def _mark(function: Function, mark: str) -> Function:
+def _mark(function: Function, marks: Sequence[str], version: Version = None) -> Function:
     if not callable(function):
-        raise TypeError(f"gpuload.{mark} takes a function, a callable object or a class of them, got {function!r}")
-    if isinstance(function, type):
-        setattr(function, _MARKS, vars(function).get(_MARKS, frozenset()) | {mark})
-        return function
-    return Marked(function, marks_of(function) | {mark})  # type: ignore[return-value]
+        raise TypeError(f"gpuload.{marks[0]} takes a function, a callable object or a class of them, got {function!r}")
+    if not isinstance(function, type):
+        return Marked(function, marks_of(function).union(marks), version)  # type: ignore[return-value]
+    setattr(function, _MARKS, vars(function).get(_MARKS, frozenset()).union(marks))
+    if version is not None:
+        setattr(function, _VERSION, version)
+    return function
 
 
-def deterministic(function: Function) -> Function:
-    """Marks a step of your own as giving the same result every time, so that the result may be cached."""
-    return _mark(function, "deterministic")
+@overload
+def deterministic(function: Function, *, threads: bool = False, version: Version = None) -> Function: ...
+@overload
+def deterministic(*, threads: bool = False, version: Version = None) -> Callable[[Function], Function]: ...
+def deterministic(function: Any = MISSING, *, threads: bool = False, version: Version = None) -> Any:
+    """Marks a step of your own as giving the same result every time, so that the result may be cached.
+
+    With `threads`, several threads may be inside it at once. Change `version` when its results change for a reason
+    that the disk cache cannot see, such as a file that it reads, and its entries are built again.
+    """
+    if not isinstance(version, int | str | None):
+        raise TypeError(f"version must be a whole number or a text, got {version!r}")
+    if function is MISSING:
+        return functools.partial(deterministic, threads=threads, version=version)
+    return _mark(function, ["deterministic", "threads"] if threads else ["deterministic"], version)
 
 
 def batched(function: Function) -> Function:
     """Marks a step of your own as taking the whole collated batch, on the device, in place of one sample."""
-    return _mark(function, "batched")
+    return _mark(function, ["batched"])
 
 
 def name_of(function: object) -> str:
-    function = function.function if isinstance(function, Marked) else function
+    function = unmarked(function)
     return str(getattr(function, "__name__", type(function).__name__))
 
 
@@ -112,7 +135,7 @@ class OwnStep(Step):
 
     @property
     def is_cacheable(self) -> bool:
-        return marks_of(self.function) == {"deterministic"}
+        return "deterministic" in marks_of(self.function) and not self.is_batched
 
     @property
     def lowers(self) -> bool:
@@ -122,8 +145,12 @@ class OwnStep(Step):
     def fallback(self) -> str | None:
         return f"your own step, called once for each {'batch' if self.is_batched else 'sample'}"
 
+    @property
+    def is_thread_safe(self) -> bool:
+        return "threads" in marks_of(self.function)
+
     def turn(self) -> AbstractContextManager[Any]:
-        return OneAtATime.lock
+        return nullcontext() if self.is_thread_safe else OneAtATime.lock
 
     def call(self, sample: Sample) -> Any:
         return self.on_part(self.function, tagged(sample))

@@ -30,6 +30,8 @@ from gpuload.transforms.own import Marked, OwnStep, marks_of
 _RUNS_YOUR_FUNCTION = (M.Lambda, M.Lambdad)
 # These also take what is no image, such as a class number.
 _TAKE_ANYTHING = (M.EnsureTyped, M.ToTensord, M.SelectItemsd, M.DeleteItemsd, M.CopyItemsd, M.Identityd, M.LoadImaged)
+# Only these move an image to their `device`. The warps build their grid there, and leave the image where it was.
+_MOVE_TO_DEVICE = (M.EnsureType, M.EnsureTyped, M.ToDevice, M.ToDeviced, M.ToTensor, M.ToTensord)
 _NEED_USUAL_CONVENTIONS = (M.EnsureChannelFirst, M.EnsureChannelFirstd, M.Orientation, M.Orientationd)
 
 
@@ -90,10 +92,24 @@ def _is_known_to_repeat(transform: Any) -> bool:
     return exact and not has_own_code and (loader is None or readers.reads_predictably(loader))
 
 
+def _marks_on(entry: Any) -> frozenset[str]:
+    """A Lambda, which does nothing but call its functions, has the marks that all of them have."""
+    if type(entry) not in (M.Lambda, M.Lambdad):
+        return marks_of(entry)
+    return frozenset.intersection(*map(marks_of, entry.func if type(entry) is M.Lambdad else [entry.func]))
+
+
+def _only_reads(entry: Any) -> bool:
+    """Whether it loads files with MONAI's own readers, which MONAI's CacheDataset runs on threads too."""
+    loader = entry._loader if type(entry) is M.LoadImaged else entry
+    return type(loader) is M.LoadImage and all(type(r).__module__.startswith("monai.") for r in loader.readers)
+
+
 class _Translator:
     """Goes through a recipe in order, keeping track of what is known about the samples at each step."""
 
-    def __init__(self, data: Sequence[Any]) -> None:
+    def __init__(self, data: Sequence[Any], threads: bool) -> None:
+        self._caches_on_threads = threads
         # Reading an item of any other sequence may be slow, or random.
         self._items = data if isinstance(data, list | tuple | np.ndarray) else None
         first = data[0] if self._items is not None and len(data) else {}
@@ -110,8 +126,10 @@ class _Translator:
         except Unsupported as reason:
             loader = _loader_in(entry)
             self._has_own_conventions |= loader is not None and readers.has_own_conventions(loader)
-            repeats = is_cached or "deterministic" in marks_of(entry) or _is_known_to_repeat(entry)
-            return Fallback(entry, str(reason), repeats and not gives_crops(entry))
+            marks = _marks_on(entry)
+            repeats = is_cached or "deterministic" in marks or _is_known_to_repeat(entry)
+            is_thread_safe = "threads" in marks or (is_cached and self._caches_on_threads) or _only_reads(entry)
+            return Fallback(entry, str(reason), repeats and not gives_crops(entry), is_thread_safe)
 
     def _translated(self, entry: Any) -> Transform:
         kind = type(entry)
@@ -155,6 +173,7 @@ class _Translator:
             if name == "select_fn" and value is not usual[name]:
                 raise Unsupported("its select_fn is your own")
             is_moot = name not in accepted and name in usual and is_default(value, usual[name])
+            is_moot |= name == "device" and not isinstance(entry, _MOVE_TO_DEVICE)
             # No step of a translated Compose is lazy, whatever its own argument says.
             if not is_moot and name not in ("lazy", "select_fn"):
                 arguments[name] = value
@@ -194,12 +213,12 @@ def _is_no_image(value: Any) -> bool:
     return isinstance(value[0] if isinstance(value, list | tuple) and value else value, int | float | np.number)
 
 
-def translated(transform: Any, data: Sequence[Any], cached: int = 0) -> T.Compose:
-    """The first `cached` steps count as deterministic, even unknown ones."""
+def translated(transform: Any, data: Sequence[Any], cached: int = 0, threads: bool = False) -> T.Compose:
+    """The first `cached` steps count as deterministic, even unknown ones, and with `threads` as thread-safe too."""
     if type(transform) is T.Compose:
-        return transform.holding(translated(transform.transforms, data, cached).transforms)
+        return transform.holding(translated(transform.transforms, data, cached, threads).transforms)
     entries = transform if isinstance(transform, list | tuple) else entries_of(transform)
-    translator = _Translator(data)
+    translator = _Translator(data, threads)
     return T.Compose([translator.step(entry, index < cached) for index, entry in enumerate(entries)], lazy=None)
 
 

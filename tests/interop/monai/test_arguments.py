@@ -77,6 +77,8 @@ def test_arguments_arrive_as_given_even_after_use(name):
     [step] = adopt([theirs]).transforms
     assert not step.fallback
     assert step.name == name
+    if "device" in given and not name.startswith(("EnsureType", "To")):  # MONAI's warps leave the image where it is
+        given["device"] = None
     for argument, value in given.items():
         assert step.arguments[argument] == value, argument
 
