@@ -7,52 +7,21 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from gpuload.backend.device import Device, Kernel, Memory
+from gpuload.backend.grids import grid_launcher
 from gpuload.backend.host import anonymous_memory
 from gpuload.backend.variant import Extent, Variant
 from gpuload.core.errors import SetupError
 
 NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 
-_RUN, _GATHER_THREADS = 4, 256  # as in kernels/
-_GRID_LIMIT = 65535
 _PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTERS = 91  # cudaDevAttrCanUseHostPointerForRegisteredMem
-
-Dimensions = tuple[int, int, int]
-
-
-@lru_cache(maxsize=1024)
-def launch_shape(entry: str, x: int, y: int, z: int) -> tuple[tuple[int, int], Dimensions]:
-    """The grid (less its rows) and the block for kernels/launch.h."""
-    if entry == "gather":
-        return (y, x), (_GATHER_THREADS, 1, 1)
-    runs = -(-z // _RUN)
-    along_x = min(4, 1 << (x - 1).bit_length())
-    along_z = min(8 if y > 1 else 128 // along_x, 1 << (runs - 1).bit_length())
-    if x > along_x * _GRID_LIMIT:
-        raise ValueError(f"on a GPU, the first of three axes may have {along_x * _GRID_LIMIT} voxels at most, got {x}")
-    along_y = 128 // (along_z * along_x)
-    return (-(-runs // along_z) * -(-y // along_y), -(-x // along_x)), (along_z, along_y, along_x)
-
-
-def grid_launcher(variant: Variant, function: Any) -> Kernel:
-    """Launches `function(grid, block, arguments, stream=)`, in several grids where one cannot hold all rows."""
-
-    def launch(table: int, extent: Extent, buffers: list[int], stream: Any) -> None:
-        rows, x, y, z, _ = extent
-        grid, block = launch_shape(variant.entry, x, y, z)
-        for first in range(0, rows, _GRID_LIMIT):
-            arguments = (table + first * variant.row_bytes, x, y, z, *buffers)  # CuPy passes an int as 64 bits
-            function((*grid, min(rows - first, _GRID_LIMIT)), block, arguments, stream=stream)
-
-    return launch
 
 
 def install_command() -> str:

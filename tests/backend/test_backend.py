@@ -99,16 +99,6 @@ def test_the_nvrtc_check_can_fail():
     assert "nonsense" in compile_errors("__global__ void kernel() { nonsense(); }")
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (96, 96, 96), (1, 64, 64), (1, 1, 10**6), (600, 512, 3), (1, 70_000, 1), (9, 1, 600)]
-)
-def test_a_grid_covers_its_extent(shape):
-    (tiles, planes), (along_z, along_y, along_x) = cuda.launch_shape("sweep", *shape)
-    across = -(-shape[2] // (4 * along_z))
-    assert tiles % across == 0 and tiles // across * along_y >= shape[1] and planes * along_x >= shape[0]
-    assert along_x * along_y * along_z == 128
-
-
 @pytest.mark.parametrize("order", [(0, 3, 2, 1), (0, 1, 3, 2), (0, 2, 3, 1)])
 @pytest.mark.parametrize("shape", [(2, 37, 3, 300), (1, 300, 16, 32), (3, 5, 1, 600)])
 def test_transposes_in_whole_tiles_and_in_parts(shape, order, device):
@@ -144,11 +134,6 @@ def test_a_small_result_does_not_keep_a_large_ones_memory():
         host.empty(60 << 20, torch.uint8).fill_(1)
         kept.append(host.empty(16 << 20, torch.uint8))
     assert process.memory_info().rss - before < 2 * sum(tensor.nbytes for tensor in kept)
-
-
-def test_a_first_axis_too_long_for_a_grid_is_refused():
-    with pytest.raises(ValueError, match="first of three axes"):
-        cuda.launch_shape("sweep", 300_000, 2, 2)
 
 
 def test_more_rows_than_a_grid_holds():
