@@ -11,6 +11,7 @@ import monai.transforms
 import numpy as np
 import torch
 
+from gpuload.interop.monai.readers import ScriptReaders
 from gpuload.interop.origins import Unsupported
 
 # Arguments that MONAI keeps under another name.
@@ -112,7 +113,7 @@ def _derived(parts: list[Any]) -> dict[str, Any]:
     T, found = monai.transforms, dict[str, Any]()
     for part in parts:
         if isinstance(part, T.LoadImage):
-            found["reader"] = None  # `readers.py` looks at them
+            found["reader"] = ScriptReaders(part)
         elif isinstance(part, T.RandCropByPosNegLabel):
             found |= {"pos": part.pos_ratio, "neg": 1 - part.pos_ratio}
         elif isinstance(part, T.Spacing):
