@@ -16,6 +16,7 @@ from gpuload.core.conventions import is_label_name
 from gpuload.core.draws import Draws, Seeds
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.errors import DataError
+from gpuload.core.own_code import OwnCodeLock
 from gpuload.primitives.history import History, Moved, Taken
 from gpuload.primitives.program import Position, Program
 from gpuload.primitives.source import EYE, Node, Source, View, row_major, store, viewed
@@ -40,6 +41,7 @@ class Setting:
     is_direct: bool = False  # a transform was called on its own
     is_dry_run: bool = False  # only shapes matter; nothing is launched
     warned: set[Hashable] = field(default_factory=set)
+    own_code: OwnCodeLock = field(default_factory=OwnCodeLock)  # held while a step of the user's runs
 
     def warn_once(self, message: str, topic: Hashable = None) -> None:
         if (topic or message) not in self.warned:

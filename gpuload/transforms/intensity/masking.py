@@ -17,7 +17,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import numbers, require
 from gpuload.transforms.base import ArrayTransform, DictForm
-from gpuload.transforms.own import OneAtATime, marks_of, name_of
+from gpuload.transforms.own import marks_of, name_of
 from gpuload.transforms.spatial.foreground import is_positive
 
 
@@ -110,7 +110,7 @@ class MaskIntensity(ArrayTransform):
         if self.select_fn is is_positive:
             kept = pointwise.compare(mask, ">", 0).but(may_have_nan=False)
             return pointwise.combine(volume, kept, Struct("KeepWhere", fill=f64(0)), volume.dtype)
-        with OneAtATime.lock:
+        with mask.scope.setting.own_code.held("threads" in marks_of(self.select_fn)):
             picked = column(map(self.select_fn, tensors_of(mask)))
         weights = imported(mask.scope, mask.key, picked, [None] * len(picked), ["select_fn's result"] * len(picked))
         return pointwise.combine(volume, weights, Struct("Weighted"), volume.dtype)

@@ -18,7 +18,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, per_axis, require, whole_numbers
 from gpuload.transforms.base import DictForm
-from gpuload.transforms.own import OneAtATime, name_of
+from gpuload.transforms.own import name_of
 from gpuload.transforms.spatial.pads import Padding
 
 
@@ -64,7 +64,7 @@ class CropForeground(Padding):
             source = channels.concatenate([channels.select(source, channel % count, 1) for channel in listed])
         if self.select_fn is is_positive:
             return source
-        with OneAtATime.lock:
+        with source.scope.setting.own_code.held():
             masks = column(self.select_fn(tensor) != 0 for tensor in tensors_of(source))
         return imported(source.scope, source.key, masks, [None] * len(masks), ["the result of select_fn"] * len(masks))
 
