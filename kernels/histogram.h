@@ -67,39 +67,50 @@ BOTH auto cumulated(const u32* counts, int parts, int stride, u64* memory, int w
 }
 
 // A radix select finds several ranks at once, one digit of their keys in each round. Keys sort as their floats do.
-enum { SOUGHT_RANKS = 4, DIGITS = 2048 };
-
 BOTH u32 sorting_key(float x) { return bits_of(x) ^ ((u32)((int)bits_of(x) >> 31) | 0x80000000u); }
 BOTH float from_sorting_key(u32 key) { return from_bits(key ^ ((u32)((int)~key >> 31) | 0x80000000u)); }
 
-// The bits of a key found so far, and its rank among the keys that share them.
+// The bits of a key found so far, and its rank among the keys that share them. Keys come in pairs, and a percentile
+// lies `fraction` of the way from the first of its pair to the second.
 struct SoughtKey {
-  u64 rank, bits;
+  u64 rank;
+  u32 bits;
+  float fraction;
 };
 
-// Binner: the next digit, in the histogram of the first sought key whose `known` bits the value shares.
-template <class Sought> struct NextDigit {
+// Binner: the next digit, in the histogram of the first sought key whose `known` bits the value shares. NaN is in none.
+template <int Ranks, int Digits, class Sought> struct NextDigit {
+  static constexpr int RANKS = Ranks, DIGITS = Digits;
   u32 known;
   int shift;
   Sought sought;
 
+  // A fold, so that the loop over lanes around it vectorises.
+  template <int K> static BOTH int first_equal(const u32* bits, u32 high) {
+    if constexpr (K == Ranks) return -1;
+    else {
+      int later = first_equal<K + 1>(bits, high);
+      return high == bits[K] ? K : later;
+    }
+  }
+
   BOTH auto bind(Bases bases, int group) const {
-    const SoughtKey* keys = sought.template as<const SoughtKey>(bases) + group * SOUGHT_RANKS;
-    auto bits = [&](int k) { return known ? (u32)keys[k].bits : 0; };
-    return [a = bits(0), b = bits(1), c = bits(2), d = bits(3), known = known, shift = shift](float x) {
-      u32 key = sorting_key(x), high = key & known;
-      int histogram = high == d ? 3 : -1;
-      histogram = high == c ? 2 : histogram;
-      histogram = high == b ? 1 : histogram;
-      histogram = high == a ? 0 : histogram;
-      return histogram < 0 ? -1 : histogram * DIGITS + (int)((key & ~known) >> shift);
+    const SoughtKey* keys = sought.template as<const SoughtKey>(bases) + group * Ranks;
+    struct { u32 bits[Ranks]; } found;
+    UNROLL for (int k = 0; k < Ranks; k++) found.bits[k] = known ? keys[k].bits : 0;
+    return [found, known = known, shift = shift](float x) {
+      u32 key = sorting_key(x);
+      int histogram = first_equal<0>(found.bits, key & known);
+      return (histogram < 0) | (x != x) ? -1 : histogram * Digits + (int)((key & ~known) >> shift);
     };
   }
 };
 
-// Takes each sought key one digit further. A part is one key.
+// Takes each sought key one digit further. A part is one key. The first round counts the voxels, and so turns each of
+// `shares` into a pair of ranks. Where there is no voxel, the keys come out as NaN.
 template <class Digit, class Counts, class Out> struct FindDigit : NothingToMerge {
-  i64 ranks[SOUGHT_RANKS];
+  static constexpr int RANKS = Digit::RANKS, DIGITS = Digit::DIGITS;
+  double shares[RANKS / 2];
   int parts, counted_parts;
   Digit digit;
   Counts counts;
@@ -107,35 +118,49 @@ template <class Digit, class Counts, class Out> struct FindDigit : NothingToMerg
 
   BOTH int add_up(Bases bases, int group, int k, int worker, int workers) const {
     SHARED u64 memory[DIGITS + DIGITS / 64];
-    const SoughtKey* keys = digit.sought.template as<const SoughtKey>(bases) + group * SOUGHT_RANKS;
-    SoughtKey key = {(u64)ranks[k], 0};
+    const SoughtKey* keys = digit.sought.template as<const SoughtKey>(bases) + group * RANKS;
+    SoughtKey key = {0, 0, 0};
     int histogram = 0;
     if (digit.known)
       for (key = keys[k]; keys[histogram].bits != key.bits;) histogram++;
-    constexpr int STRIDE = SOUGHT_RANKS * DIGITS;
+    constexpr int STRIDE = RANKS * DIGITS;
     const u32* first = counts.template as<const u32>(bases) + (i64)group * counted_parts * STRIDE + histogram * DIGITS;
     auto up_to = cumulated<DIGITS>(first, counted_parts, STRIDE, memory, worker, workers);
-    SoughtKey* next = out.template as<SoughtKey>(bases) + group * SOUGHT_RANKS + k;
+    SoughtKey* next = out.template as<SoughtKey>(bases) + group * RANKS + k;
+    u64 total = up_to(DIGITS - 1);
+    if (!total) {
+      if (worker == 0) *next = {0, ~0u, 0};
+      return 0;
+    }
+    if (!digit.known) {
+      double place = shares[k / 2] * (double)(total - 1);
+      key.rank = least((u64)place + k % 2, total - 1), key.fraction = (float)(place - floored(place));
+    }
     for (int b = worker; b < DIGITS; b += workers)
       if (up_to(b - 1) <= key.rank && key.rank < up_to(b))
-        *next = {key.rank - up_to(b - 1), key.bits | (u64)b << digit.shift};
+        *next = {key.rank - up_to(b - 1), key.bits | (u32)b << digit.shift, key.fraction};
     return 0;
   }
 
   BOTH void keep(Bases, int, int, int) const {}
 };
 
-// Lies `fraction` of the way from the found key `first` to the next. `step` is 0 where one serves all channels.
-template <class Keys> struct Percentile {
-  int first, step;
-  float fraction;
+// The percentiles that were found. `step` is the number of keys for a channel, or 0 where one set serves all channels.
+template <class Keys> struct FoundPercentiles {
+  int step;
   Keys keys;
 
-  BOTH float of(Bases bases, int c) const {
-    const SoughtKey* found = keys.template as<const SoughtKey>(bases) + c * step * SOUGHT_RANKS + first;
-    float below = from_sorting_key((u32)found[0].bits), above = from_sorting_key((u32)found[1].bits);
+  BOTH float of(Bases bases, int c, int which) const {
+    const SoughtKey* pair = keys.template as<const SoughtKey>(bases) + c * step + 2 * which;
+    float below = from_sorting_key(pair[0].bits), above = from_sorting_key(pair[1].bits), fraction = pair[0].fraction;
     return fraction == 0 ? below : madd(fraction, above - below, below);
   }
+};
+
+template <class Found> struct Percentile {
+  int which;
+  Found found;
+  BOTH float of(Bases bases, int c) const { return found.of(bases, c, which); }
 };
 
 // Binner: `count` equal bins over the volume's range, with edges rounded in R as NumPy's are. NaN is in none.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from gpuload.primitives.reduce import assert_finite, statistics
-from gpuload.primitives.structs import Array, Pointer, Struct, f32, i32, i64, u32
+from gpuload.primitives.structs import Array, Pointer, Struct, f32, f64, i32, i64, u32
 from gpuload.primitives.volume import Scope, Volume
 
 MOST_BINS = 4096  # their running sums must fit in a GPU block's shared memory
 
-_RANKS, _DIGITS, _KEY_BYTES = 4, 2048, 16  # as in kernels/histogram.h
-_ROUNDS = ((0, 21), (0xFFE00000, 10), (0xFFFFFC00, 0))  # the bits known before each, and where its digit lies
+_SOUGHT_KEY = np.dtype([("rank", np.uint64), ("bits", np.uint32), ("fraction", np.float32)])  # kernels/histogram.h
+_MOST_COUNTERS = 8192  # of all ranks together, which must fit in a GPU block's shared memory too
 _VOXELS_PER_PART, _MOST_PARTS = 1 << 16, 128
 
 
@@ -35,42 +36,53 @@ def _tally(volume: Volume, binner: Struct, bins: int, groups: int) -> tuple[Poin
 
 @dataclass(frozen=True)
 class Percentiles:
-    """Two percentiles on the device, for each channel or for all."""
+    """`count` percentiles on the device, for each channel or for all. `found` gives a kernel function all of them."""
 
-    low: Struct
-    high: Struct
+    found: Struct
+    count: int
     groups: int
 
+    @property
+    def low(self) -> Struct:
+        return Struct("Percentile", which=i32(0), found=self.found)
+
+    @property
+    def high(self) -> Struct:
+        return Struct("Percentile", which=i32(self.count - 1), found=self.found)
+
     def read(self, volume: Volume) -> Array:
-        """(groups, 2, rows)."""
-        words = volume.scope.program.read(self.low["keys"], np.uint64, self.groups * _RANKS * 2)
-        keys = words[1::2].astype(np.uint32)
-        values = np.where(keys >> 31, keys ^ 0x80000000, ~keys).view(np.float32).reshape(self.groups, 2, 2, -1)
-        fractions = np.stack([self.low["fraction"], self.high["fraction"]])
-        return np.asarray(values[:, :, 0] + fractions * (values[:, :, 1] - values[:, :, 0]))
+        """(groups, count, rows)."""
+        words = volume.scope.program.read(self.found["keys"], np.uint64, self.groups * self.count * 4)
+        keys = np.ascontiguousarray(words.T).view(_SOUGHT_KEY).T.reshape(self.groups, self.count, 2, -1)
+        values = np.where(keys["bits"] >> 31, keys["bits"] ^ 0x80000000, ~keys["bits"]).view(np.float32)
+        return np.asarray(values[:, :, 0] + keys["fraction"][:, :, 0] * (values[:, :, 1] - values[:, :, 0]))
+
+
+def percentiles_of(counted: Volume, percents: Sequence[float], channel_wise: bool = False) -> Percentiles:
+    """Up to 16 percentiles of the voxels that are not NaN, interpolated between ranks as NumPy's are.
+
+    The volume is read three or four times, so it should be cheap.
+    """
+    scope, groups, ranks = counted.scope, counted.channels if channel_wise else 1, 2 * len(percents)
+    width = 11 if ranks << 11 <= _MOST_COUNTERS else 8  # the bits of a digit
+    shares, size = f64(percents)[:, None] / 100, groups * ranks * _SOUGHT_KEY.itemsize
+    keys = scope.allocate(size)  # the first round ignores them, and so shares the later kernels
+    for unknown in range(32, 0, -width):
+        known, shift = u32(0xFFFFFFFF >> unknown << unknown), i32(max(unknown - width, 0))
+        digit = Struct("NextDigit", ranks, 1 << width, known=known, shift=shift, sought=keys)
+        counts, parts = _tally(counted, digit, ranks << width, groups)
+        keys = scope.allocate(size)
+        sizes = {"shares": shares, "parts": i32(ranks), "counted_parts": i32(parts)}
+        find = Struct("FindDigit", **sizes, digit=digit, counts=counts, out=keys)
+        _gather(scope, find, groups, i64(ranks), parts * groups << width)
+    scope.program.note("percentiles", counted.steps | {scope.position})
+    return Percentiles(Struct("FoundPercentiles", step=i32(ranks * channel_wise), keys=keys), len(percents), groups)
 
 
 def percentiles(volume: Volume, lower: float, upper: float, channel_wise: bool) -> tuple[Volume, Percentiles]:
-    """Interpolated between ranks, as NumPy's are. Go on with the volume that is returned."""
+    """Two percentiles of all voxels. Go on with the volume that is returned."""
     volume = assert_finite(volume).cheap()
-    scope, groups = volume.scope, volume.channels if channel_wise else 1
-    last = volume.voxels // groups - 1
-    fraction, below = np.modf(np.array([[lower], [upper]]) / 100 * last)
-    ranks = i64(np.stack([below, np.minimum(below + 1, last)], axis=1).reshape(_RANKS, -1))
-    keys = scope.allocate(groups * _RANKS * _KEY_BYTES)  # the first round ignores them, and so shares the later kernels
-    for known, shift in _ROUNDS:
-        digit = Struct("NextDigit", known=u32(known), shift=i32(shift), sought=keys)
-        counts, parts = _tally(volume, digit, _RANKS * _DIGITS, groups)
-        keys = scope.allocate(groups * _RANKS * _KEY_BYTES)
-        sizes = {"ranks": ranks, "parts": i32(_RANKS), "counted_parts": i32(parts)}
-        find = Struct("FindDigit", **sizes, digit=digit, counts=counts, out=keys)
-        _gather(scope, find, groups, i64(_RANKS), parts * groups * _DIGITS)
-    scope.program.note("percentiles", volume.steps | {scope.position})
-    low, high = (
-        Struct("Percentile", first=i32(2 * which), step=i32(channel_wise), fraction=f32(fraction[which]), keys=keys)
-        for which in range(2)
-    )
-    return volume, Percentiles(low, high, groups)
+    return volume, percentiles_of(volume, (lower, upper), channel_wise)
 
 
 def equalizer(counted: Volume, count: int, low: float, high: float) -> Struct:

@@ -31,6 +31,23 @@ def _terms(ndim: int, degree: int) -> tuple[int, Array, Array]:
     return len(drawn), np.array([number.get(term, -1) for term in asked]), first
 
 
+def shaded(volume: Volume, degree: int, coefficients: Array, dtype: torch.dtype) -> Volume:
+    """Multiplies by the exponential of a Legendre series, whose `coefficients` (terms, rows) are in MONAI's order."""
+    scope, (_, order, first) = volume.scope, _terms(volume.ndim, degree)
+    terms = f32(coefficients[order] * (order >= 0)[:, None])
+
+    # Summing over two axes beforehand leaves each voxel degree + 1 terms, out of some degree^3 / 6.
+    size = volume.extent[:2]
+    extent, values = np.concatenate([np.ones_like(size[:1]), size]), (degree + 1) * size.prod(axis=0)
+    fields = {"size": i32(size), "first": i32(first)[:, None], "terms": terms}
+    node, planes = Struct("BiasPlanes", volume.ndim, degree, len(terms), **fields), scope.allocate(values * 4)
+    scope.launch(store(node, torch.float32, degree + 1, extent, planes, row_major(extent)), extent, values)
+    scope.program.note("sum the field's planes", frozenset({scope.position}))
+
+    field = Struct("BiasField", costly=True, size=i32(volume.extent), degree=i32(degree), planes=planes)
+    return pointwise.paint(volume, field, dtype)
+
+
 class RandBiasField(RandomTransform):
     """Multiplies by the exponential of a Legendre series of `degree`, with coefficients drawn from `coeff_range`."""
 
@@ -45,21 +62,11 @@ class RandBiasField(RandomTransform):
 
     def apply(self, volume: Volume) -> Volume:
         volume.require(volume.ndim > 1, lambda _: "a bias field needs two or three axes after the channel axis")
-        scope, degree = volume.scope, int(self.degree)
-        count, order, first = _terms(volume.ndim, degree)
-        coefficients = scope.draws.uniform("coefficients", *self.coeff_range, count)
-        terms = f32(coefficients[order] * (order >= 0)[:, None])
-
-        # Summing over two axes beforehand leaves each voxel degree + 1 terms, out of some degree^3 / 6.
-        size = volume.extent[:2]
-        extent, values = np.concatenate([np.ones_like(size[:1]), size]), (degree + 1) * size.prod(axis=0)
-        fields = {"size": i32(size), "first": i32(first)[:, None], "terms": terms}
-        node, planes = Struct("BiasPlanes", volume.ndim, degree, len(terms), **fields), scope.allocate(values * 4)
-        scope.launch(store(node, torch.float32, degree + 1, extent, planes, row_major(extent)), extent, values)
-        scope.program.note("sum the field's planes", frozenset({scope.position}))
-
-        field = Struct("BiasField", costly=True, size=i32(volume.extent), degree=i32(degree), planes=planes)
-        return pointwise.paint(volume.noted(coefficients=coefficients), field, self.output_dtype(volume))
+        count = _terms(volume.ndim, int(self.degree))[0]
+        coefficients = volume.scope.draws.uniform("coefficients", *self.coeff_range, count)
+        return shaded(
+            volume.noted(coefficients=coefficients), int(self.degree), coefficients, self.output_dtype(volume)
+        )
 
 
 class RandBiasFieldd(DictForm, form=RandBiasField): ...
