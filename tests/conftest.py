@@ -10,8 +10,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gpuload.backend import get_device
+from tests.cuda_stand_in import kernels
 from tests.nvrtc import compile_errors
-from tests.simulated_gpu import SIMULATED_GPU
+
+pytest_plugins = ["tests.cuda_stand_in.plugin"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -19,18 +21,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-
-DEVICES = {"cpu": "cpu"}
-if torch.cuda.is_available():
-    DEVICES["cuda"] = "cuda"
-elif sys.platform == "linux":
-    DEVICES["simulated"] = SIMULATED_GPU
-
-
-@pytest.fixture(scope="session", params=DEVICES)
-def device(request):
-    """The CPU, and the GPU or else a simulation of it."""
-    return DEVICES[request.param]
 
 
 @pytest.fixture(scope="session")
@@ -50,16 +40,18 @@ def _seeded():
         transforms.Randomizable.R.seed(0)
 
 
-_checked = set()
+_CHECKS_WITH_NVRTC = not torch.cuda.is_available() and bool(importlib.util.find_spec("cuda") or os.environ.get("CI"))
+_host_variants, _checked = set(), set()
 
 
 @pytest.fixture(autouse=True)
 def _kernels_compile_for_cuda():
     """Every kernel that a test builds must pass NVRTC too. CI may not go without it."""
     yield
-    if torch.cuda.is_available() or not (importlib.util.find_spec("cuda") or os.environ.get("CI")):
-        return
-    for variant in {*get_device("cpu")._kernels, *SIMULATED_GPU._kernels} - _checked:
-        _checked.add(variant)
-        errors = compile_errors(variant.source())
-        assert errors is None, f"{variant.row}\n{errors}"
+    if _CHECKS_WITH_NVRTC:
+        variants = {*get_device("cpu")._kernels} - _host_variants
+        _host_variants.update(variants)
+        for source in {*(variant.source() for variant in variants), *kernels.SOURCES} - _checked:
+            _checked.add(source)
+            errors = compile_errors(source)
+            assert errors is None, f"{source[source.rfind('typedef') :]}\n{errors}"
