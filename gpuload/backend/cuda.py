@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
+import mmap
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpuload.backend.device import Device, Kernel, Memory
 from gpuload.backend.grids import grid_launcher
 from gpuload.backend.host import anonymous_memory
+from gpuload.backend.releaser import Releaser
 from gpuload.backend.variant import Extent, Variant
 from gpuload.core.errors import SetupError
 
@@ -62,6 +65,7 @@ class CudaDevice(Device):
             self._cupy = _import_cupy()
         self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "upload", "cache")}  # type: ignore[no-untyped-call]
         self._streams: dict[int, Any] = {}
+        self._releaser = Releaser(self._current(), self._cupy.cuda.runtime.deviceSynchronize)
 
     def _current(self) -> AbstractContextManager[Any]:
         """A new thread starts on GPU 0. CuPy's guard and torch's for streams switch back to it on leaving, which
@@ -94,38 +98,45 @@ class CudaDevice(Device):
         return Memory(total, min(free + held, allowed), held, torch.cuda.max_memory_reserved(self._index))
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
-        """Registered in place, because torch's pinned allocator rounds up to a power of two."""
+        """The memory is pinned in place, because torch's pinned allocator rounds up to a power of two."""
+        memory = anonymous_memory(size)
+        if hasattr(mmap, "MADV_DONTFORK"):  # Linux would copy pinned pages for each worker process, as it starts
+            memory.madvise(mmap.MADV_DONTFORK)
+        return self.pin(np.frombuffer(memory, np.uint8))
+
+    def pin(self, memory: NDArray[np.uint8]) -> torch.Tensor:
         runtime = self._cupy.cuda.runtime
         if not runtime.deviceGetAttribute(_CAN_USE_HOST_POINTERS, self._index):  # kernels would fault on the address
             raise MemoryError("this GPU cannot read pinned memory at its host address")
-        memory = anonymous_memory(size)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         try:
             with self._current():
-                runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)
+                runtime.hostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE_AND_MAPPED)
         except runtime.CUDARuntimeError as error:
-            raise MemoryError(f"could not pin {size} bytes: {error}") from error
-        array = np.frombuffer(memory, np.uint8)
-        weakref.finalize(array, self._unregister, address, memory, os.getpid()).atexit = False
-        return torch.from_numpy(array)
+            raise MemoryError(f"could not pin {memory.nbytes} bytes: {error}") from error
+        view = memory.view()  # it goes with the tensor, while `memory` stays mapped until it is unpinned
+        weakref.finalize(view, self._releaser.add, partial(self._unpin, memory)).atexit = False
+        return torch.from_numpy(view)
 
-    def _unregister(self, address: int, _kept_mapped: object, owner: int) -> None:
-        if os.getpid() == owner:  # a forked child has no CUDA context
-            with self._current():
-                torch.cuda.synchronize(self._index)  # a queued kernel may still read it
-                self._cupy.cuda.runtime.hostUnregister(address)
+    def _unpin(self, memory: NDArray[np.uint8]) -> None:
+        self._cupy.cuda.runtime.hostUnregister(memory.ctypes.data)
 
-    def allocate_cache(self, size: int) -> torch.Tensor:
+    def allocate_segment(self, size: int) -> torch.Tensor:
         """torch has a pool for each stream. In the one for working memory, a slab would pin a far larger block."""
         with self._on_side("cache"):
             memory = self.empty(size, torch.uint8)
+            filled = self.record_event()  # with deterministic algorithms, torch launches a fill of new memory
+        self.wait_event(filled)
         self.record_stream([memory])
         return memory
 
+    allocate_cache = allocate_segment
+
     def allocate_staging(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def upload(self, values: torch.Tensor) -> torch.Tensor:
+        if values.layout == torch.strided and 0 in values.stride():  # torch cannot pin an expanded tensor
+            values = values.contiguous()
         return values.pin_memory().to(self.place, non_blocking=True)
 
     def stream(self) -> Any:
@@ -156,3 +167,7 @@ class CudaDevice(Device):
         with self._current():
             torch.cuda.synchronize(self._index)
             torch.cuda.empty_cache()
+        self._releaser.catch_up()
+
+    def trim_later(self) -> Future[None]:
+        return self._releaser.submit(torch.cuda.empty_cache)

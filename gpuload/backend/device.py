@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
@@ -61,9 +62,21 @@ class Device(ABC):
     def allocate_pinned(self, size: int) -> torch.Tensor:
         """Bytes of RAM that kernels can read. Raises MemoryError if they are refused."""
 
+    def pin(self, memory: NDArray[np.uint8]) -> torch.Tensor:
+        """Lets kernels read writable, page-aligned RAM in place, for as long as the result or a view of it lives.
+
+        Raises MemoryError if that is refused. Dropping the result never blocks, and `memory` is held until no kernel
+        can read it any more.
+        """
+        return torch.from_numpy(memory)
+
     def allocate_cache(self, size: int) -> torch.Tensor:
-        """Bytes on the device that a cache may come to keep."""
+        """Bytes on the device for samples that were just built."""
         return self.empty(size, torch.uint8)
+
+    def allocate_segment(self, size: int) -> torch.Tensor:
+        """Bytes on the device that a cache keeps, apart from working memory. They are ready for the current stream."""
+        return self.allocate_cache(size)
 
     def empty(self, shape: tuple[int, ...] | int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
@@ -102,3 +115,10 @@ class Device(ABC):
 
     def synchronize_and_trim(self) -> None:  # noqa: B027
         """Blocks until the whole device is idle, and hands unused memory back to the driver."""
+
+    def trim_later(self) -> Future[None]:
+        """Hands unused memory back to the driver soon, without blocking the caller."""
+        self.synchronize_and_trim()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done

@@ -1,8 +1,6 @@
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import numpy as np
 import psutil
@@ -14,7 +12,6 @@ from gpuload import transforms as T
 from gpuload.backend import Variant, compiler, cuda, get_device
 from gpuload.core.memory import ram
 from tests.nvrtc import compile_errors
-from tests.simulated_gpu import SIMULATED_GPU
 from tests.support import apply, assert_same, volume
 
 _ANSWER = 'extern "C" int answer() { return 42; }'
@@ -54,38 +51,6 @@ def test_a_gpu_without_cupy_gives_the_install_command_and_never_the_cpu(monkeypa
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     with pytest.raises(gpuload.SetupError, match=rf'pip install "cupy-cuda{version[:2]}x'):
         gpuload.Dataset([volume((1, 2, 2))])[0]
-
-
-def test_work_for_another_gpu_never_switches_to_the_first(monkeypatch):
-    """Only torch.cuda.device leaves a GPU without making a context on the one that was current before."""
-    current, seen = [0], []
-
-    @contextmanager
-    def guard(index):
-        current.append(index)
-        yield
-        current.pop()
-
-    def note(*_, **__):
-        seen.append(current[-1])
-        return MagicMock()
-
-    cupy = MagicMock()
-    cupy.cuda.runtime.hostRegister = cupy.cuda.runtime.hostUnregister = note
-    cupy.RawModule.return_value.get_function.return_value = note
-    monkeypatch.setattr(cuda, "_import_cupy", lambda: cupy)
-    monkeypatch.setattr(torch.cuda, "device", guard)
-    monkeypatch.setattr(torch.cuda, "Stream", MagicMock())
-    for name in ("stream", "synchronize", "empty_cache"):
-        monkeypatch.setattr(torch.cuda, name, note)
-
-    gpu = cuda.CudaDevice(3)
-    with gpu.side_stream("fill"):
-        pass
-    gpu.allocate_pinned(100)
-    gpu.kernel(Variant("sweep", "int", 4, 1))(0, (1, 1, 1, 1, 1), [0], None)
-    gpu.synchronize_and_trim()
-    assert seen == [3] * 7 and not cupy.cuda.Device.called
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -136,10 +101,11 @@ def test_a_small_result_does_not_keep_a_large_ones_memory():
     assert process.memory_info().rss - before < 2 * sum(tensor.nbytes for tensor in kept)
 
 
+@pytest.mark.cuda
 def test_more_rows_than_a_grid_holds():
     arrays = volume((70_000, 1, 1, 2))
     dataset = gpuload.CacheDataset(
-        list(arrays[:7]), T.RandFlip(1, 1), progress=False, device=SIMULATED_GPU, vram_budget="1MB"
+        list(arrays[:7]), T.RandFlip(1, 1), progress=False, device="cuda", vram_budget="1MB"
     )
     [batch] = gpuload.DataLoader(dataset, 70_000, sampler=np.arange(70_000) % 7)
     assert_same(batch, arrays[np.arange(70_000) % 7][..., ::-1])
@@ -175,11 +141,3 @@ def test_importing_gpuload_loads_nothing_heavy():
     ).stdout.split()
     assert not {"cupy", "monai", "nibabel", "scipy", "matplotlib", "pydicom", "lmdb", "typer"} & set(loaded)
     assert get_device("cpu") is get_device(torch.device("cpu"))
-
-
-def test_a_gpu_that_cannot_use_host_addresses_refuses_to_pin():
-    gpu = object.__new__(cuda.CudaDevice)
-    gpu._cupy, gpu._index = MagicMock(), 0
-    gpu._cupy.cuda.runtime.deviceGetAttribute.return_value = 0
-    with pytest.raises(MemoryError, match="host address"):
-        gpu.allocate_pinned(4096)

@@ -47,15 +47,21 @@ def hostRegister(ptr: int, size: int, flags: int) -> None:
     REGISTERED[ptr] = Memory(ptr, size)
 
 
+def deviceSynchronize() -> None:
+    """Only the caller gains by this. It runs in the background, and would otherwise hide races at random."""
+    streams.note_wait("the whole card", streams.streams_of(getDevice()))
+    GPU.current.finished.update(streams.everything_on(getDevice()))
+
+
 def hostUnregister(ptr: int) -> None:
-    GPU.use(card := getDevice())
     if ptr not in REGISTERED:
         raise CUDARuntimeError(_NOT_REGISTERED)
-    streams.note_wait("cudaHostUnregister", streams.streams_of(card))
+    streams.note_wait("cudaHostUnregister", streams.streams_of(getDevice()))
     memory = REGISTERED.pop(ptr)
     with GPU.lock:
         for access in memory.unfinished():
-            GPU.report(f"early free: pinned memory from {memory.site} is unpinned during {access}")
+            if GPU.current.finished.get(access.stream.stream_id, 0) < access.number:
+                GPU.report(f"early free: pinned memory from {memory.site} is unpinned during {access}")
 
 
 class Stream:
@@ -111,6 +117,7 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         deviceGetAttribute=deviceGetAttribute,
+        deviceSynchronize=deviceSynchronize,
         getDevice=getDevice,
         hostRegister=hostRegister,
         hostUnregister=hostUnregister,

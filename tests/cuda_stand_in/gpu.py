@@ -69,6 +69,7 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.card = 0
         self.streams: dict[int, int] = {}
+        self.finished: Clock = {}  # what this thread alone has seen to be done
 
 
 class Gpu:
@@ -95,7 +96,7 @@ class Gpu:
         self.launches = 0
         self.is_started = self.forbids_waits = False
         self.memory_fraction = 1.0
-        self.current = _Current()
+        self.current.card, self.current.streams = 0, {}
 
     def _forget_the_parent(self) -> None:
         self.lock, self.is_forked = _Lock(), self.is_started
@@ -141,14 +142,14 @@ class Gpu:
     def never_waiting(self) -> Iterator[None]:
         """Fails if a thread waits for the current stream in here: itself, by way of another, or with the whole card.
 
-        The thread that unpins memory may, because nobody waits for that thread.
+        The thread that gives memory back to the driver may, because nobody waits for that thread.
         """
         stream, earlier = torch.cuda.current_stream().stream_id, len(self.waits)
         yield
         waits = {
             f"{wait.thread} waited for {wait.what} at {wait.site}"
             for wait in self.waits[earlier:]
-            if stream in wait.streams and wait.thread != "gpuload-unpin"
+            if stream in wait.streams and wait.thread != "gpuload-release"
         }
         assert not waits, "The training stream was waited for:\n" + "\n".join(sorted(waits))
 

@@ -39,8 +39,7 @@ class Touch(NamedTuple):
 def _runtime() -> ctypes.PyDLL:
     """Its calls keep the GIL, so they run one at a time. Kernels find its symbols when they are loaded."""
     library = build((_HERE / "runtime.cpp").read_text(), (*_FLAGS, "-O2"))
-    runtime = ctypes.PyDLL(library._name, ctypes.RTLD_GLOBAL, library._handle)
-    ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
+    runtime = ctypes.PyDLL(library._name, ctypes.RTLD_GLOBAL)
     runtime.allow.argtypes, runtime.forbid.argtypes = [ctypes.c_uint64] * 2, [ctypes.c_uint64]
     runtime.launch.restype = ctypes.POINTER(ctypes.c_uint64)
     return runtime

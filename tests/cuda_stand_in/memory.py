@@ -46,7 +46,7 @@ class Memory:
             kernels.allow(start, self.end)
 
     def __del__(self) -> None:
-        # A storage that grew has a new record, which may have the same address.
+        # A storage that was resized has a new record, which may have the same address.
         if not sys.is_finalizing() and REACHABLE.get(self.start, self) is self:
             kernels.forbid(self.start)
 
