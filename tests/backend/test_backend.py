@@ -9,7 +9,7 @@ import torch
 
 import gpuload
 from gpuload import transforms as T
-from gpuload.backend import Variant, compiler, cuda, get_device
+from gpuload.backend import compiler, get_device
 from gpuload.core.memory import ram
 from tests.nvrtc import compile_errors
 from tests.support import apply, assert_same, volume
@@ -104,9 +104,7 @@ def test_a_small_result_does_not_keep_a_large_ones_memory():
 @pytest.mark.cuda
 def test_more_rows_than_a_grid_holds():
     arrays = volume((70_000, 1, 1, 2))
-    dataset = gpuload.CacheDataset(
-        list(arrays[:7]), T.RandFlip(1, 1), progress=False, device="cuda", vram_budget="1MB"
-    )
+    dataset = gpuload.CacheDataset(list(arrays[:7]), T.RandFlip(1, 1), progress=False, device="cuda", vram_budget="1MB")
     [batch] = gpuload.DataLoader(dataset, 70_000, sampler=np.arange(70_000) % 7)
     assert_same(batch, arrays[np.arange(70_000) % 7][..., ::-1])
 
