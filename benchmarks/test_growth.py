@@ -127,7 +127,7 @@ _PEAK = """
 import json, resource, sys, psutil, gpuload
 from benchmarks.workloads import CT, CT_CROP
 files, recipe = CT.files("small") * int(sys.argv[1]), CT_CROP.recipe(gpuload.transforms)
-gpuload.Dataset(files, recipe, device=sys.argv[2]).cache.engine
+gpuload.Dataset(files, recipe, device=sys.argv[2]).cache.tiers
 before = psutil.Process().memory_info().rss
 dataset = gpuload.CacheDataset(files, recipe, progress=False, device=sys.argv[2], vram_budget=0)
 dataset.cache.fill()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,14 +13,15 @@ import numpy as np
 
 from gpuload import io
 from gpuload.cache.entries import Entries
+from gpuload.cache.object_sizes import bytes_in
 from gpuload.cache.packing import CheckResults, pack
 from gpuload.core.draws import derive
 from gpuload.core.errors import DamagedFileError, DataError
-from gpuload.core.memory import ram
+from gpuload.core.memory import is_on_local_disk, ram
 from gpuload.core.options import Options
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
-from gpuload.primitives.items import Sample, unpacked
+from gpuload.primitives.items import Sample
 from gpuload.primitives.program import NeedsReadBack, Note, Program
 from gpuload.primitives.steps import (
     Placed,
@@ -43,15 +43,17 @@ SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
 # The decoded file, its upload, the head's result and the packed copy.
 _COPIES = 4
 # For `decodes_in_python`.
-_MANY, _PROBES, _TINY_BYTES, _TINY_SECONDS = 512, 8, 1 << 15, 2.5e-4
+_MANY, _TINY_BYTES = 512, 1 << 15
 
 
-def bytes_in(item: Any) -> int:
-    return sum(getattr(value, "nbytes", 0) for value in unpacked(item)[1].values())
+def _value_bytes(entries: Entries) -> int:
+    """The bytes of the first sample's values that are no images, which stand for those of the others."""
+    values = zip(entries.values[0], entries.structures[0].traits, strict=True)
+    return bytes_in([value for value, traits in values if traits is None])
 
 
 def may_wait() -> bool:
-    """Not inside a step of the user's that asks for a sample: the other threads may be waiting for that step to end."""
+    """A thread may not wait inside a step of the user's, since the other threads may be waiting for that step."""
     return not OneAtATime.lock._is_owned()  # type: ignore[attr-defined]
 
 
@@ -71,7 +73,7 @@ def missing_files_error(missing: dict[int, list[str]]) -> DataError:
 
 
 class Builder:
-    """Safe to call from many threads. It lets only as many work at once as a quarter of the free memory holds."""
+    """Many threads may call a builder. It lets only as many work at once as a quarter of the free memory holds."""
 
     def __init__(self, data: Sequence[Any], split: Split, setting: Setting, options: Options) -> None:
         self.data, self.split = data, split
@@ -87,7 +89,6 @@ class Builder:
             work for placed in split.loaders if placed in split.head and (work := placed.step.preparation())
         ]
         self._checked = np.zeros(len(data), bool)
-        self._room = min(ram()[1], (memory := setting.device.memory()).usable - memory.held) // 4
         self._turns = threading.Condition()
         self._busy = 0
         self._largest = 0  # bytes of a sample, before or after the head
@@ -101,12 +102,17 @@ class Builder:
             self._largest = max(1, bytes_in(item) + sum(map(io.decoded_size_hint, self.split.paths(item))))
         return self._largest
 
+    def _room(self) -> int:
+        """It is measured each time, since the model may have taken the memory that was free at the start."""
+        memory = self.setting.device.memory()
+        return min(ram()[1], memory.usable - memory.held) // 4
+
     @contextmanager
     def turn(self, size: int) -> Iterator[None]:
-        """For work on samples of `size` bytes."""
+        """Waits until there is memory for work on samples of `size` bytes. One thread may always work."""
         need = _COPIES * max(size, SLAB_BYTES)
         with self._turns:
-            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room or not may_wait())
+            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room() or not may_wait())
             self._busy += need
             self.working_bytes = max(self.working_bytes, self._busy)
         try:
@@ -120,13 +126,7 @@ class Builder:
         """Whether files are so small and so quick to reach that threads would only contend for the interpreter."""
         if not self._preparations or len(samples) < _MANY or self.sample_bytes(int(samples[0])) > _TINY_BYTES:
             return False
-        seconds = []
-        with suppress(Exception):  # the fill itself reports it
-            for sample in samples[:: len(samples) // _PROBES].tolist():
-                started = time.perf_counter()
-                self.decode([sample])
-                seconds.append(time.perf_counter() - started)
-        return bool(seconds) and bool(np.median(seconds) < _TINY_SECONDS)
+        return all(map(is_on_local_disk, self.split.paths(self.data[int(samples[0])])))
 
     def decode(self, samples: Sequence[int]) -> tuple[list[Sample], int]:
         """As many of `samples` as make one slab, and their bytes."""
@@ -154,9 +154,9 @@ class Builder:
             if trace.is_cropped:
                 raise trace.error("a step marked deterministic returned a list, and only one result can be cached")
         built = [pack(trace) for trace in traces]
-        packed = [np.diff(entries.slabs[0].bounds) for entries in built]
-        self._largest = max(self._largest, *(int(sizes.max()) for sizes in packed))
-        self._growth = max(self._growth or 1, sum(int(sizes.sum()) for sizes in packed) / max(size, 1))
+        results = [np.diff(entries.slabs[0].bounds) + _value_bytes(entries) for entries in built]
+        self._largest = max(self._largest, *(int(sizes.max()) for sizes in results))
+        self._growth = max(self._growth or 1, sum(int(sizes.sum()) for sizes in results) / max(size, 1))
         return built
 
     def copied(self, entries: Entries, samples: Array, steps: Sequence[Placed] = ()) -> list[Entries]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuload.cache.budgets import DEFAULT_VRAM
 from gpuload.cache.builder import Builder, missing_files, missing_files_error
 from gpuload.cache.entries import Tier
 from gpuload.cache.filling import fill
@@ -65,8 +66,15 @@ class CacheStats:
 
 
 def share_of(budget: Budget | None, share: float) -> Budget | None:
-    """The part of a budget that goes to a part of a dataset."""
-    return budget and dataclasses.replace(budget, amount=budget.amount * share)
+    """The part of a budget that goes to a part of a dataset. All caches share an automatic one anyway."""
+    return budget if budget is None or budget.is_auto else dataclasses.replace(budget, amount=budget.amount * share)
+
+
+def _described(budget: Budget, on_gpu: bool) -> str:
+    if budget.is_auto:
+        automatic = "up to 5% of the card" if budget == DEFAULT_VRAM else "half of what the model leaves"
+        return automatic if on_gpu else "0 B"
+    return f"{budget.amount:.0%}" if budget.is_share else format_size(budget.amount)
 
 
 class Cache:
@@ -94,8 +102,6 @@ class Cache:
             self._tiers = Tiers(self.data, self.split, self.options)
         return self._tiers
 
-    engine = tiers
-
     def _is_on_gpu(self) -> bool:
         """Answers without touching CUDA, which a forked process cannot."""
         device = self.options.device if self._tiers is None else self._tiers.device
@@ -119,7 +125,10 @@ class Cache:
     def set_budget(self, vram: Size | None = _UNCHANGED, host: Size | None = _UNCHANGED) -> None:
         """Moves samples between tiers at once; the batches stay the same. None is the default budget."""
         given = {name: size for name, size in (("vram", vram), ("host", host)) if size is not _UNCHANGED}
-        budgets = {name: None if size is None else Budget.parse(size, name) for name, size in given.items()}
+        budgets = {
+            name: None if size is None else Budget.parse(size, name, may_be_auto=name == "vram")
+            for name, size in given.items()
+        }
         total = sum(len(part.data) for part in self.parts)
         for part in self.parts:
             share = len(part.data) / total if total else 1
@@ -163,13 +172,13 @@ class Cache:
             return CacheStats(len(self.data))
         memory = tiers.memory
         items = np.bincount(memory.directory.tiers, minlength=len(Tier)).tolist()
-        vram, host = memory.allowances
+        vram, host = memory.tiers.budgets
         tiers.flush()
         on_disk = np.zeros((2, 0)) if tiers.disk_cache is None else tiers.disk_cache.disk.sizes
         return CacheStats(
             samples=len(self.data),
-            vram_bytes=memory.held[Tier.VRAM],
-            host_bytes=memory.held[Tier.HOST],
+            vram_bytes=memory.tiers.held[Tier.VRAM],
+            host_bytes=memory.tiers.held[Tier.HOST],
             vram_items=items[Tier.VRAM],
             host_items=items[Tier.HOST],
             vram_hits=tiers.hits[Tier.VRAM],
@@ -189,11 +198,8 @@ class Cache:
         disk = "" if options.store is None else f"disk ({options.store().folder})"
         if not options.capacity:
             return disk or "none, so the head runs again for every batch, ahead of the loop"
-        defaults = ("half of what the model leaves" if on_gpu else "0 B", "half of the free RAM")
-        vram, host = (
-            default if budget is None else f"{budget.amount:.0%}" if budget.is_share else format_size(budget.amount)
-            for budget, default in zip((options.vram, options.host), defaults, strict=True)
-        )
+        vram = _described(options.vram or DEFAULT_VRAM, on_gpu)
+        host = "half of the free RAM" if options.host is None else _described(options.host, on_gpu)
         share = "" if options.capacity >= len(self.data) else f"the first {options.capacity} samples, in "
         return f"{share}vram ({vram}), then host ({host}), then {disk or 'recomputed'}"
 

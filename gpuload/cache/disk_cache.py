@@ -1,4 +1,4 @@
-"""The engine's dealings with the disk tier."""
+"""Moves samples between the disk tier and the rest of the cache."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from gpuload.cache.disk.tier import DiskTier, Recipe
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.fingerprint import Identifier, digest
 from gpuload.cache.memory_cache import MemoryCache
-from gpuload.cache.options import Options
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
+from gpuload.core.options import Options
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.output import samples_of
 from gpuload.primitives.steps import grouped
@@ -49,23 +49,23 @@ class Fetched:
 
 
 class DiskCache:
-    def __init__(self, head: Builder, resident: MemoryCache, identify: Identifier, options: Options) -> None:
+    def __init__(self, builder: Builder, memory: MemoryCache, identify: Identifier, options: Options) -> None:
         assert options.store is not None
-        self._head, self._resident, split, store = head, resident, head.split, options.store()
+        self._builder, self._memory, split, store = builder, memory, builder.split, options.store()
         self._needs_revalidation = identify.has_own_steps
         # A key that only a crop calls a label is resampled as one, so it belongs to the key of the head.
         labels = {key for key in split.label_keys if not is_label_name(key)}
-        recipe = Recipe.of(split.head, split.indexers, (labels, options.as_float16, head.check_results.takes_arrays))
+        recipe = Recipe.of(split.head, split.indexers, (labels, options.as_float16, builder.check_results.takes_arrays))
         budget = None
         if options.disk is not None:
             nearest = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
             budget = options.disk.of(shutil.disk_usage(nearest).total)
-        self.disk = DiskTier(store, budget, head.data, identify, recipe, head.setting)
+        self.disk = DiskTier(store, budget, builder.data, identify, recipe, builder.setting)
 
     def put(self, plain: Entries, claims: set[int]) -> list[Entries]:
         """Stores a slab that the head has just built, and returns it with its index."""
-        samples, indexers = plain.slabs[0].samples, self._head.split.indexers
-        indexed = self._head.copied(plain, samples, indexers) if indexers else []
+        samples, indexers = plain.slabs[0].samples, self._builder.split.indexers
+        indexed = self._builder.copied(plain, samples, indexers) if indexers else []
         handed_over = claims.intersection(samples.tolist())
         self.disk.save(plain, indexed, plain.structures[0].keys, handed_over)
         claims -= handed_over
@@ -85,7 +85,7 @@ class DiskCache:
                 except Damaged as fault:
                     self.disk.discard(fault)
                 except torch.OutOfMemoryError:
-                    if not self._resident.give_way():
+                    if not self._memory.give_way():
                         raise
                 missing += self.take(members.tolist(), fetched)
         return missing
@@ -98,30 +98,28 @@ class DiskCache:
     def stays_on_disk(self, samples: Array) -> Mask:
         """Of those that have been seen there with their index, the ones for which memory has no room."""
         footprints = self.disk.footprints[samples]
-        return np.asarray(
-            (footprints > 0) & ((footprints > self._resident.room) | (samples >= self._resident.capacity))
-        )
+        return np.asarray((footprints > 0) & ((footprints > self._memory.room) | (samples >= self._memory.capacity)))
 
     def _take_slab(self, entries: Entries, samples: Array, has_index: bool, fetched: Fetched) -> None:
-        head, sizes = self._head, self.disk.sizes[:, samples].sum(axis=0)
+        builder, sizes = self._builder, self.disk.sizes[:, samples].sum(axis=0)
         if has_index and self.stays_on_disk(samples).all():
-            head.check(entries, samples)
+            builder.check(entries, samples)
             return fetched.add(entries, False, samples)
-        with head.turn(int(sizes.sum())):
-            slabs = head.copied(entries, samples, () if has_index else head.split.indexers)
+        with builder.turn(int(sizes.sum())):
+            slabs = builder.copied(entries, samples, () if has_index else builder.split.indexers)
             if not has_index:
                 self.disk.save(None, slabs, entries.structures[0].keys, set())
-            head.setting.device.synchronize_stream()
+            builder.setting.device.synchronize_stream()
             for slab in slabs:
-                head.check(slab, slab.slabs[0].samples)
+                builder.check(slab, slab.slabs[0].samples)
                 slab.tiers[:] = Tier.READ
-                fetched.add(slab, self._resident.offer(slab))
+                fetched.add(slab, self._memory.offer(slab))
 
     def read_whole(self, entries: Entries, samples: Array) -> None:
         """Brings the rows that are on disk to the device."""
         rows = np.flatnonzero(entries.tiers == Tier.DISK)
         for group in grouped(rows, entries.structures[rows]):
-            [slab] = self._head.copied(entries.take(group), samples[group])
+            [slab] = self._builder.copied(entries.take(group), samples[group])
             entries.put(group, slab)
 
     def revalidate(self, samples: list[int]) -> int:
@@ -134,7 +132,7 @@ class DiskCache:
                 continue
             try:
                 stored = self._item(found[0], sample)
-                [built] = self._head.run(*self._head.decode([sample]), with_index=False)
+                [built] = self._builder.run(*self._builder.decode([sample]), with_index=False)
             except Damaged as fault:
                 self.disk.discard(fault)
                 continue
@@ -150,7 +148,7 @@ class DiskCache:
         return 0
 
     def _item(self, entries: Entries, sample: int) -> Any:
-        return samples_of([self._head.trace(entries, np.array([sample]), np.arange(1))])[0].item
+        return samples_of([self._builder.trace(entries, np.array([sample]), np.arange(1))])[0].item
 
 
 def _alike(first: Any, second: Any) -> bool:

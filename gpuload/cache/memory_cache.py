@@ -2,68 +2,64 @@
 
 from __future__ import annotations
 
-import mmap
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from gpuload.backend import Device
-from gpuload.cache.budgets import Allowance, Ledger, SharedVram, shared_host, shared_vram
-from gpuload.cache.entries import ADDRESS, Entries, Slab, Tier
-from gpuload.core.memory import ram
-from gpuload.core.sizes import Budget, rounded_up
+from gpuload.cache.budgets import accounts_lock
+from gpuload.cache.entries import Entries, Tier
+from gpuload.cache.memory_tiers import MemoryTiers
+from gpuload.cache.segments import Segment
+from gpuload.core.options import Options
+from gpuload.core.sizes import Budget
 from gpuload.primitives.structs import Array, Mask
+
+_BOTH = (Tier.VRAM, Tier.HOST)
 
 
 class Watcher(Protocol):
     def expire(self) -> None:
-        """Samples have moved: let go of their old memory."""
+        """Samples have moved, so the watcher must let go of their old memory."""
+
+
+def _runs(mask: Mask) -> list[list[int]]:
+    """The first and the end of each run of set rows."""
+    runs: list[list[int]] = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return runs
 
 
 class MemoryCache:
-    """Holds at most its budgets, of the samples below `capacity`.
+    """Decides in which tier each of the samples below `capacity` is kept, and moves them when the budgets change.
 
     Whoever planned with an address also holds its slab, so moving a sample never frees memory under a launch.
     """
 
-    def __init__(self, device: Device, samples: int, capacity: int, vram: Budget | None, host: Budget | None) -> None:
-        self.device, self.capacity = device, capacity
+    def __init__(self, device: Device, samples: int, options: Options, measure: Callable[[Entries], Array]) -> None:
+        self.device, self.capacity, self._measure = device, options.capacity, measure
         self.directory = Entries.blank(samples, 0)
-        self.held = [0, 0]
-        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
-        self._slabs: list[list[Slab]] = [[], []]
+        self.tiers = MemoryTiers(device, samples, self.capacity, self.rebalance)
+        self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self._moving = threading.RLock()
-        self.allowances = [self._allowance(Tier.VRAM, vram), self._allowance(Tier.HOST, host)]
-
-    def _allowance(self, tier: Tier, budget: Budget | None) -> Allowance:
-        if budget is None:
-            allowance = shared_vram(self.device) if tier == Tier.VRAM else shared_host()
-        else:
-            allowance = Allowance(tier, budget.of(self.device.memory().total if tier == Tier.VRAM else ram()[0]))
-        allowance.holders.add(self)
-        return allowance
-
-    def _replace_allowance(self, tier: Tier, budget: Budget | None) -> None:
-        with Ledger.lock:
-            self.allowances[tier].holders.discard(self)
-            self.allowances[tier] = self._allowance(tier, budget)
+        self.tiers.set_budget(Tier.VRAM, options.vram)
+        self.tiers.set_budget(Tier.HOST, options.host)
 
     def set_budgets(self, budgets: dict[Tier, Budget | None]) -> None:
+        """Moves samples at once, and hands the memory that they left back to the driver."""
         for tier, budget in budgets.items():
-            self._replace_allowance(tier, budget)
-        self.rebalance()
+            self.tiers.set_budget(tier, budget)
+        if self.rebalance():
+            self.device.synchronize_and_trim()
 
     def follow_the_model(self) -> None:
-        if isinstance(allowance := self.allowances[Tier.VRAM], SharedVram):
-            allowance.look()
+        self.tiers.budgets[Tier.VRAM].update()
 
     def give_way(self) -> bool:
-        """After the device ran out of memory: halves what the cache holds there. False if it holds nothing."""
-        held = self.held[Tier.VRAM]
+        """Halves what the cache holds on the device, which ran out of memory. Returns False if it holds nothing."""
+        held = self.tiers.held[Tier.VRAM]
         if held:
             self.set_budgets({Tier.VRAM: Budget(held // 2)})
         return held > 0
@@ -72,127 +68,97 @@ class MemoryCache:
         return np.asarray(self.directory.tiers[samples] != Tier.NOWHERE)
 
     def look_up(self, samples: Array) -> Entries:
-        with Ledger.lock:
+        with accounts_lock():
             return self.directory.take(samples)
 
     @property
     def room(self) -> int:
-        """The largest sample that could still be kept."""
-        rooms = (a.room - a.room % self._charge(a.tier, 1) for a in self.allowances)
-        return max(0, *rooms) if self.capacity else 0
-
-    def _charge(self, tier: Tier, size: int) -> int:
-        unit = self.device.granularity if tier == Tier.VRAM else mmap.PAGESIZE
-        return rounded_up(size, unit)  # type: ignore[no-any-return]
+        """The bytes of the largest sample that could still be kept."""
+        return max(map(self.tiers.room, _BOTH)) if self.capacity else 0
 
     def offer(self, entries: Entries) -> bool:
-        """Keeps as many samples of a slab as fit. False if there was no room for some."""
-        slab = entries.slabs[0]
-        wanted = slab.samples < self.capacity
-        wanted[wanted] = ~self.holds(slab.samples[wanted])
-        edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2).tolist()
-        left = [self._keep(entries, first, end, (Tier.VRAM, Tier.HOST)) < end for first, end in edges]
-        return not any(left)
+        """Keeps as many samples of a slab as fit. Returns False if there was no room for some."""
+        samples = entries.slabs[0].samples
+        wanted = self._slower_than(Tier.HOST, samples)
+        if wanted.any():
+            self.tiers.value_bytes[:, samples[wanted]] = self._measure(entries)[:, wanted]
+            self._place(entries, _BOTH, wanted)
+        return not self._slower_than(Tier.HOST, samples).any()
 
-    def _keep(self, entries: Entries, first: int, end: int, tiers: tuple[Tier, ...]) -> int:
-        """Puts rows of a slab's entries into `tiers` in turn. Returns the first row that found no place."""
-        slab = entries.slabs[0]
+    def _slower_than(self, tier: Tier, samples: Array) -> Mask:
+        """Which of `samples` may be kept, and are neither in `tier` nor in a faster one."""
+        slower = samples < self.capacity
+        slower[slower] = self.directory.tiers[samples[slower]] > tier
+        return np.asarray(slower)
+
+    def _place(self, entries: Entries, tiers: tuple[Tier, ...], wanted: Mask | bool = True) -> None:
+        """Puts the `wanted` rows of one slab into `tiers` in turn, as far as they have room."""
         for tier in tiers:
-            with Ledger.lock:
-                room = self.allowances[tier].room
-                sizes = slab.bounds[first + 1 : end + 1] - slab.bounds[first]
-                last = first + int(np.searchsorted(self._charge(tier, np.maximum(sizes, 1)), room, side="right"))
-                if last == first:
-                    continue
-                charge = self._charge(tier, max(int(sizes[last - first - 1]), 1))
-                self.held[tier] += charge
-            try:
-                copy = self._copy(slab, first, last, Tier(entries.tiers[0]), tier)
-            except BaseException as error:
-                with Ledger.lock:
-                    self.held[tier] -= charge
-                if not isinstance(error, MemoryError | torch.OutOfMemoryError):
-                    raise
-                self._replace_allowance(tier, Budget(self.held[tier]))
-                continue
-            moved = entries.take(np.arange(first, last))
-            moved.cells[:, :, ADDRESS] += copy.memory.data_ptr() - slab.memory.data_ptr() - int(slab.bounds[first])
-            moved.tiers[:], moved.slabs[:] = tier, copy
-            with Ledger.lock:
-                was_beaten = entries.tiers[0] > Tier.HOST and self.holds(copy.samples).any()  # by another thread
-                if was_beaten or not self.capacity:
-                    self.held[tier] -= charge
-                else:
-                    self.directory.put(copy.samples, moved)
-                    self._slabs[tier].append(copy)
-            first = last
-        return first
+            for first, end in _runs(wanted & self._slower_than(tier, entries.slabs[0].samples)):
+                self.tiers.keep(tier, entries, first, end, self._enter)
 
-    def _copy(self, slab: Slab, first: int, end: int, source: Tier, tier: Tier) -> Slab:
-        start, size = int(slab.bounds[first]), int(slab.bounds[end] - slab.bounds[first])
-        stays = not self.device.is_gpu or (source == Tier.HOST) == (tier == Tier.HOST)
-        memory = slab.memory
-        if not stays or end - first < len(slab.samples):
-            with self.device.side_stream("fill"):
-                memory = (self.device.allocate_pinned if tier == Tier.HOST else self.device.allocate_cache)(
-                    max(size, 1)
-                )
-                memory[:size].copy_(slab.memory[start : start + size])
-                self.device.synchronize_stream()
-        return Slab(memory, slab.samples[first:end], slab.bounds[first : end + 1] - start)
+    def _enter(self, kept: Entries) -> bool:
+        """Enters a new slab in the directory, unless another thread was quicker or the cache has been drained."""
+        samples = kept.slabs[0].samples
+        is_needed = bool(self._slower_than(Tier(kept.tiers[0]), samples).all())
+        if is_needed:
+            self.directory.put(samples, kept)
+        return is_needed
 
-    def _take_out(self, slab: Slab, source: Tier) -> Entries:
-        with Ledger.lock:
-            entries = self.directory.take(slab.samples)
-            self._slabs[source].remove(slab)
-            self.held[source] -= self._charge(source, len(slab.memory))
-            self.directory.put(slab.samples, Entries.blank(len(entries), entries.cells.shape[1]))
-        return entries
+    def _take_out(self, segment: Segment) -> list[Entries]:
+        """Frees a segment's share of the budgets. Its memory lives for as long as the entries that are returned."""
+        with accounts_lock():
+            self.tiers.remove(segment)
+            taken = [self.directory.take(slab.samples) for slab in segment.slabs]
+            for slab in segment.slabs:
+                self.directory.put(slab.samples, Entries.blank(len(slab.samples), self.directory.cells.shape[1]))
+        return taken
 
-    def _move(self, slab: Slab, source: Tier, tiers: tuple[Tier, ...]) -> None:
+    def _move(self, segment: Segment, tiers: tuple[Tier, ...]) -> None:
         """What fits in none of `tiers` is dropped."""
-        self._keep(self._take_out(slab, source), 0, len(slab.samples), tiers)
+        for entries in self._take_out(segment):
+            self._place(entries, tiers)
 
-    def rebalance(self) -> None:
-        """Moves samples down until each tier is within its budget, and up where VRAM has room."""
+    def rebalance(self) -> bool:
+        """Moves samples up where VRAM has room, and down until each tier is within its budget.
+
+        It waits only for its own copies, on a side stream. Returns whether there was anything to move.
+        """
         with self._moving:
-            if not any(a.room < 0 < self.held[a.tier] for a in self.allowances) and self._next_to_rise() is None:
-                return
+            rising = [segment for segment in self.tiers.segments(Tier.HOST) if self._may_rise(segment)]
+            if not rising and not any(map(self.tiers.next_to_evict, _BOTH)):
+                return False
             self._expire_plans()
-            while (slab := self._next_to_rise()) is not None:
-                self._move(slab, Tier.HOST, (Tier.VRAM, Tier.HOST))
-            for tier, below in ((Tier.HOST, ()), (Tier.VRAM, (Tier.HOST,))):
-                while self._slabs[tier] and self.allowances[tier].room < 0:
-                    self._move(self._slabs[tier][-1], tier, (tier, *below))
+            while rising:  # one by one, so that each is freed before the next is copied
+                if self._may_rise(rising[0]):
+                    self._move(rising[0], _BOTH)
+                del rising[0]
+            for tier in (Tier.HOST, Tier.VRAM):
+                while (segment := self.tiers.next_to_evict(tier)) is not None:
+                    self._move(segment, _BOTH[segment.tier :])
             self._expire_plans()
-            self.device.synchronize_and_trim()
+        return True
 
-    def _next_to_rise(self) -> Slab | None:
-        room = self.allowances[Tier.VRAM].room
-        fitting = (s for s in self._slabs[Tier.HOST] if self._charge(Tier.VRAM, max(int(s.bounds[1]), 1)) <= room)
-        return next(fitting, None)
+    def _may_rise(self, segment: Segment) -> bool:
+        return bool(segment.slabs) and 0 < segment.slabs[0].bounds[1] <= self.tiers.room(Tier.VRAM)
 
     def _expire_plans(self) -> None:
-        with Ledger.lock:
-            watchers = list(self.watchers)
+        with accounts_lock():
+            watchers = list(self._watchers)
         for watcher in watchers:
             watcher.expire()
 
     def watch(self, watcher: Watcher) -> None:
-        with Ledger.lock:
-            self.watchers.add(watcher)
-
-    def slabs(self) -> list[Entries]:
-        """Everything that is held, slab by slab."""
-        with Ledger.lock:
-            return [self.directory.take(slab.samples) for tier in self._slabs for slab in tier]
+        with accounts_lock():
+            self._watchers.add(watcher)
 
     def drain(self) -> Iterator[Entries]:
         """Gives up one slab after another, for good: the budgets are the next cache's, even if a pass still runs."""
         with self._moving:
             self.capacity = 0
             self._expire_plans()
-            for tier in (Tier.VRAM, Tier.HOST):
-                while self._slabs[tier]:
-                    yield self._take_out(self._slabs[tier][-1], tier)
+            for tier in _BOTH:
+                segments = self.tiers.segments(tier)
+                while segments:
+                    yield from self._take_out(segments.pop())
             self.device.synchronize_and_trim()

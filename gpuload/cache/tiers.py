@@ -22,6 +22,7 @@ from gpuload.cache.disk_cache import DiskCache, Fetched, Found
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.fingerprint import Identifier, Identity
 from gpuload.cache.memory_cache import MemoryCache, Watcher
+from gpuload.cache.object_sizes import ValueSizes
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.memory import cores
 from gpuload.core.options import Options
@@ -70,7 +71,7 @@ class Tiers:
         self.device = self.setting.device
         self.device.synchronize_and_trim()  # side streams may read tensors of the data list
         self.builder = Builder(data, split, self.setting, options)
-        self.memory = MemoryCache(self.device, len(data), options.capacity, options.vram, options.host)
+        self.memory = MemoryCache(self.device, len(data), options, ValueSizes(data))
         self.identify = Identifier(split.head, split.indexers, self.builder.check_results.guarded)
         self.disk_cache = (
             None if options.store is None else DiskCache(self.builder, self.memory, self.identify, options)

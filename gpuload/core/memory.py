@@ -1,4 +1,4 @@
-"""How much RAM and how many cores this process may use."""
+"""What this process has of the machine: its RAM, its cores and its disks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "squashfs", "apfs")
 
 
 def _cgroup_limits(root: Path, membership: Path) -> list[tuple[int, int]]:
@@ -35,6 +36,13 @@ def ram(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self
     machine = psutil.virtual_memory()
     totals, rooms = zip((machine.total, machine.available), *_cgroup_limits(root, membership), strict=True)
     return min(totals), min(rooms)
+
+
+def is_on_local_disk(path: str) -> bool:
+    """Whether a file is reached without a network, by the type of its file system."""
+    real = Path(path).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_FILE_SYSTEMS
 
 
 def ranks_on_node() -> int:

@@ -8,6 +8,7 @@ from itertools import dropwhile
 from typing import Any
 
 from gpuload.cache.cache import Cache, CacheStats
+from gpuload.cache.segments import vram_to_hold
 from gpuload.core.memory import cores, ram
 from gpuload.core.text import format_seconds
 from gpuload.loader.loader import DataLoader
@@ -20,6 +21,7 @@ _LEADING_SHARE = 0.4
 _STALLED_SHARE = 0.25
 _NOTABLE_START_SECONDS = 1.0
 _BUDGET_MARGIN = 1.1  # samples differ in size, and those that were not seen may be larger
+_ROUNDING_MARGIN = 1.1  # the most that `round_up_size` adds
 _MOST_OF_FREE_MEMORY = 0.8
 
 # A step's name, and what it is if it ends caching.
@@ -107,7 +109,7 @@ def _misplaced(steps: list[_Step]) -> str | None:
 def _slow_tier(measured: Measurements, caches: list[Cache]) -> str | None:
     hits, origins = measured.hits, {REBUILT: "are rebuilt from their source", "disk": "come from disk"}
     total = sum(hits.values())
-    if total and caches[0].engine.device.is_gpu:
+    if total and caches[0].tiers.device.is_gpu:
         origins["host"] = "come from host memory"
     tier = next((tier for tier in origins if hits[tier] > _NOTABLE_SHARE * total), None)
     if tier is None:
@@ -130,7 +132,7 @@ def _tier_advice(tier: str, cache: Cache) -> str:
 
 
 def _budget_advice(tier: str, cache: Cache, stats: CacheStats) -> str:
-    device = cache.engine.device
+    device = cache.tiers.device
     if items := stats.vram_items + stats.host_items:
         each = (stats.vram_bytes + stats.host_bytes) / items
     elif stats.disk_items:
@@ -140,8 +142,12 @@ def _budget_advice(tier: str, cache: Cache, stats: CacheStats) -> str:
     needed = each * stats.samples * _BUDGET_MARGIN
     if device.is_gpu:
         memory = device.memory()
-        if needed <= _MOST_OF_FREE_MEMORY * (memory.usable - memory.peak) + stats.vram_bytes:
-            return f"vram_budget='{round_up_size(needed)}' would hold them all"
+        free = _MOST_OF_FREE_MEMORY * (memory.usable - memory.peak) + stats.vram_bytes
+        if (enough := vram_to_hold(needed, each)) * _ROUNDING_MARGIN <= free:
+            return f"vram_budget='{round_up_size(enough)}' would hold them all, and that much is free"
+        most = free / _ROUNDING_MARGIN
+        if tier == "host" and most > max(_BUDGET_MARGIN * stats.vram_budget, vram_to_hold(each, each)):
+            return f"vram_budget='{round_up_size(most)}' would hold {most / enough:.0%} of them, and that much is free"
     if tier != "host" and needed - stats.vram_bytes <= _MOST_OF_FREE_MEMORY * ram()[1] + stats.host_bytes:
         return f"host_budget='{round_up_size(needed - stats.vram_bytes)}' would hold them all"
     cure = "a cache_dir would keep them on disk" if tier == REBUILT else "cache_dtype='float16' halves float images"

@@ -302,7 +302,7 @@ def test_the_disk_budget_is_a_hard_cap(files, folder, kind):
         with pytest.warns(UserWarning, match="disk_budget"):
             assert_identical(epochs(dataset), wanted)
         assert dataset.cache.stats().disk_items == 2
-        assert 0 < sum(entry.nbytes for entry in dataset.cache.engine.shelf.disk.store.listed()) <= 900_000
+        assert 0 < sum(entry.nbytes for entry in dataset.cache.tiers.disk_cache.disk.store.listed()) <= 900_000
 
 
 def test_lmdb_is_one_real_file_that_grows_by_itself(folder):

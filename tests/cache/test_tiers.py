@@ -33,9 +33,14 @@ def epochs(loader, count=3):
     return [batch for _ in range(count) for batch in loader]
 
 
+def slabs_of(loader, tiers=(Tier.VRAM, Tier.HOST)):
+    directory = loader.cache.tiers.memory.directory
+    return set(directory.slabs[np.isin(directory.tiers, tiers)])
+
+
 def really_held(loader, tier):
-    slabs = loader.cache.engine.resident.slabs()
-    return sum(entries.slabs[0].memory.untyped_storage().nbytes() for entries in slabs if entries.tiers[0] == tier)
+    storages = [slab.memory.untyped_storage() for slab in slabs_of(loader, [tier])]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +123,7 @@ def test_lowering_a_budget_frees_the_memory_at_once(files, device):
     loader = loader_of(files, device, vram_budget="1GB", host_budget=0)
     running = iter(loader)
     next(running)
-    slabs = [weakref.ref(entries.slabs[0].memory) for entries in loader.cache.engine.resident.slabs()]
+    slabs = [weakref.ref(slab.memory.untyped_storage()) for slab in slabs_of(loader)]
     loader.cache.set_budget(vram=0)
     assert slabs and not any(slab() is not None for slab in slabs)
     assert len(list(running)) == len(loader) - 1
@@ -130,10 +135,10 @@ def test_lowering_a_budget_frees_the_memory_at_once(files, device):
 def test_a_pass_that_outlives_its_cache_takes_no_second_budget(files, device, from_vram, change):
     loader = loader_of(files, device, vram_budget=120_000, host_budget=120_000)
     running = iter(loader)
-    batches, old = [next(running)], loader.cache.engine.resident
+    batches, old = [next(running)], loader.cache.tiers.memory
     change(loader.dataset)
     batches += running
-    assert old.held == [0, 0]
+    assert old.tiers.held == [0, 0]
     assert_identical(batches + epochs(loader, 2), from_vram)
 
 
@@ -142,7 +147,7 @@ def test_a_dropped_loader_frees_its_cache_without_the_collector(files, device):
     try:
         loader = loader_of(files, device)
         epochs(loader, 1)
-        slabs = [weakref.ref(entries.slabs[0].memory) for entries in loader.cache.engine.resident.slabs()]
+        slabs = [weakref.ref(slab.memory.untyped_storage()) for slab in slabs_of(loader)]
         del loader
         assert slabs and not any(slab() is not None for slab in slabs)
     finally:
@@ -155,7 +160,7 @@ def test_small_samples_share_slabs_and_fill_a_budget_closely(device):
     loader.cache.fill()
     stats = loader.cache.stats()
     assert 190 <= stats.vram_items <= 200 and stats.vram_items + stats.host_items == 500
-    assert len(loader.cache.engine.resident.slabs()) < 50
+    assert len(slabs_of(loader)) < 50
 
 
 @pytest.mark.parametrize(
@@ -195,8 +200,8 @@ def test_float16_is_the_users_choice(device):
 
 def test_the_default_host_budget_is_half_the_free_ram_for_all_caches(files, monkeypatch):
     gc.collect()
-    shared = budgets.Allowance(Tier.HOST, 0)
-    monkeypatch.setattr(budgets, "_shared_host", shared)
+    shared = budgets.TierBudget(Tier.HOST, 0)
+    monkeypatch.setattr(budgets, "_default_host", shared)
     monkeypatch.setattr(budgets, "ram", lambda: (10**9, 800_000 - shared.used))
     loaders = [loader_of(files, "cpu") for _ in range(3)]
     for loader in loaders:
@@ -218,10 +223,11 @@ class SmallGpu(SimulatedGpu):
         return Memory(10**6, 10**6, held, self.peak)
 
 
-def test_with_no_budget_samples_rise_after_a_few_steps_and_sink_as_the_model_grows(files, monkeypatch):
-    monkeypatch.setattr(budgets, "_SECONDS_BETWEEN_LOOKS", 0)
+def test_under_an_automatic_budget_samples_rise_after_a_few_steps_and_sink_as_the_model_grows(files, monkeypatch):
+    monkeypatch.setattr(budgets, "_SECONDS_BETWEEN_UPDATES", 0)
     gpu = SmallGpu()
     loader = loader_of(files, gpu)
+    loader.cache.set_budget(vram="auto")
     gpu.caches, gpu.model = [loader.cache], 200_000
     batches = epochs(loader, 2)
     assert loader.cache.stats().vram_bytes == 0
@@ -241,7 +247,10 @@ def test_refused_pinning_falls_to_the_next_tier(files):
 
     gpu = Unpinnable()
     loader = loader_of(files, gpu, vram_budget=0)
-    assert_identical(epochs(loader), epochs(loader_of(files, gpu, vram_budget="1GB")))
+    with pytest.warns(UserWarning, match="more memory was refused") as caught:
+        batches = epochs(loader)
+    assert len(caught) == 1
+    assert_identical(batches, epochs(loader_of(files, gpu, vram_budget="1GB")))
     assert (loader.cache.stats().host_bytes, loader.cache.stats().misses) == (0, 3 * SCANS)
 
 
