@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import json
 import math
 from collections import Counter, defaultdict
@@ -23,7 +23,8 @@ from gpuload.core.sizes import format_size
 from gpuload.core.text import printable
 from gpuload.io import datalist, decoded_size_hint
 from gpuload.io.layouts import IncompleteSamples
-from gpuload.io.limits import size_limit
+from gpuload.io.limits import decoding_with, size_limit
+from gpuload.io.options import ReadOptions
 from gpuload.io.paths import Sample, first_few
 from gpuload.io.survey import Measured, SampleSurvey, has_folder, image_keys, survey_sample
 
@@ -40,6 +41,13 @@ def check(
     labels: Annotated[Path | None, typer.Option(help="A folder of labels, matched with the images by name.")] = None,
     section: Annotated[str, typer.Option(help="The part of the dataset: training, validation or test.")] = "training",
     series: Annotated[str | None, typer.Option(help="The UID or description of the series in DICOM folders.")] = None,
+    npz_keys: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=ARRAY", help="The array of an .npz or HDF5 file that a key reads.")
+    ] = None,
+    segments: Annotated[
+        list[str] | None, typer.Option(help="A segment of the DICOM segmentation objects, by number or label.")
+    ] = None,
+    picture_mode: Annotated[str | None, typer.Option(help="Read every picture as L (grey) or as RGB.")] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Samples read at once. By default, what cores and memory allow.")
     ] = None,
@@ -50,6 +58,7 @@ def check(
         size_limit()
     except ValueError as error:
         raise SetupError(str(error)) from None
+    options = _read_options(series, _by_key(npz_keys, "--npz-keys"), segments, picture_mode)
     try:
         samples, listing_faults = datalist(source, labels, section=section), []
     except IncompleteSamples as error:
@@ -60,10 +69,31 @@ def check(
         samples, listing_faults = [], [error]
     if series is not None and samples and not any(map(has_folder, samples)):
         raise typer.BadParameter("no sample is a DICOM folder, so there is none to choose", param_hint="--series")
-    report = _report(samples, _survey(samples, series, workers or _affordable_workers(samples)), listing_faults)
+    report = _report(samples, _survey(samples, options, workers or _affordable_workers(samples)), listing_faults)
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
     if report["faults"]:
         raise typer.Exit(1)
+
+
+def _by_key(entries: list[str] | None, option: str) -> dict[str, list[str]]:
+    """The values of an option that is given as KEY=VALUE, any number of times."""
+    found: dict[str, list[str]] = {}
+    for key, _, value in (entry.partition("=") for entry in entries or ()):
+        if not (key and value):
+            raise typer.BadParameter(f"expected KEY=VALUE, such as image=..., got {key!r}", param_hint=option)
+        found.setdefault(key, []).append(value)
+    return found
+
+
+def _read_options(
+    series: str | None, arrays: dict[str, list[str]], segments: list[str] | None, picture_mode: str | None
+) -> dict[str, ReadOptions]:
+    chosen = [int(segment) if segment.isdecimal() else segment for segment in segments or ()]
+    try:
+        options = ReadOptions(series=series, segments=chosen or None, picture_mode=picture_mode)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return {"": options} | {key: dataclasses.replace(options, npz_keys=names) for key, names in arrays.items()}
 
 
 def _affordable_workers(samples: list[Sample]) -> int:
@@ -72,10 +102,14 @@ def _affordable_workers(samples: list[Sample]) -> int:
     return max(1, min(cores(), ram()[1] // (2 * _WORKING_COPIES * largest + 1)))
 
 
-def _survey(samples: list[Sample], series: str | None, workers: int) -> list[SampleSurvey]:
+def _survey(samples: list[Sample], options: dict[str, ReadOptions], workers: int) -> list[SampleSurvey]:
+    def survey(sample: Sample) -> SampleSurvey:
+        with decoding_with(max(1, workers // len(samples))):
+            return survey_sample(sample, options)
+
     pool = ThreadPoolExecutor(workers)
     try:
-        surveys = pool.map(functools.partial(survey_sample, series=series), samples)
+        surveys = pool.map(survey, samples)
         return list(tqdm(surveys, total=len(samples), desc="Reading", unit="sample", leave=False, disable=None))
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 # Grids closer than this many voxels are one grid.
-SAME_GRID = 0.01
+SAME_GRID = 0.1
 
 
 def is_label_name(key: Hashable) -> bool:

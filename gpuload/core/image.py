@@ -25,7 +25,8 @@ class StoredImage:
     view of the decoder's buffer with any non-negative strides. A voxel's value is `stored * slope + intercept`, rounded
     to a whole number where `whole` is set. `channel_axis` says where MONAI's LoadImage leaves the channels.
     `unmarked` says that they come first although the file's metadata names no channel axis, as when MONAI reads an
-    array of four axes.
+    array of four axes. `omits_background` marks a label whose file leaves out the empty slices of its image's grid.
+    `warning` tells the user of something that was done to the voxels.
     """
 
     voxels: NDArray[Any]
@@ -35,3 +36,5 @@ class StoredImage:
     intercept: float = 0.0
     whole: bool = False
     unmarked: bool = False
+    omits_background: bool = False
+    warning: str | None = None

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size, too_short
+from gpuload.io.options import ReadOptions
 from gpuload.io.paths import first_few
 
 
@@ -26,8 +27,8 @@ def read_arrays(path: str, names: Sequence[str] | None = None) -> list[NDArray[A
         return [_read_array(file, os.fstat(file.fileno()).st_size)]
 
 
-def decode(path: str) -> StoredImage:
-    return as_image(read_arrays(path))
+def decode(path: str, options: ReadOptions) -> StoredImage:
+    return as_image(read_arrays(path, options.npz_keys))
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import os
@@ -21,6 +22,7 @@ pydicom = import_extra("pydicom", "DICOM", "pydicom imagecodecs")
 Vector = tuple[float, ...]
 
 _PIXEL_TAGS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
+_MODALITY_TAG = 0x00080060
 _DEFLATED = pydicom.uid.DeflatedExplicitVRLittleEndian
 _LONGEST_DEFLATED_HEADER = 16 * 1024**2
 # Values longer than this stay on disk until they are asked for, and so pixels are not read with the header.
@@ -96,7 +98,8 @@ def read_header(path: str) -> DicomFile | None:
         kind = raw_text(dataset, "SOPClassUID") or raw_text(dataset.file_meta, "MediaStorageSOPClassUID")
         kind_name = pydicom.uid.UID(kind, validation_mode=pydicom.config.IGNORE).name
         # Passing over it could shorten a series by its first or last slice, unnoticed.
-        if "Image Storage" in kind_name or "Rows" in dataset or (start[128:132] == b"DICM" and _is_stub(dataset)):
+        is_image = "Image Storage" in kind_name or ("Rows" in dataset and "SpectroscopyData" not in dataset)
+        if is_image or (start[128:132] == b"DICM" and _is_stub(dataset)):
             raise DamagedFileError("it ends before its pixel data does: it is truncated", path)
         return None
     if "TransferSyntaxUID" not in dataset.file_meta:  # written without the preamble, as older systems do
@@ -109,12 +112,24 @@ def read_header(path: str) -> DicomFile | None:
         dataset.file_meta.TransferSyntaxUID,
         dataset.get_item(tag, keep_deferred=True),
         _pixel_format(dataset, _PIXEL_TAGS[tag]),
-        int(_number(dataset, "NumberOfFrames") or 1),
+        int(number(dataset, "NumberOfFrames") or 1),
         raw_text(dataset, "SeriesInstanceUID"),
         raw_text(dataset, "ImageType").upper(),
     )
     _check_pixels_fit(found, file_size)
     return found
+
+
+def modality_of(path: str) -> str:
+    """From the start of the file alone, which is quick. Empty if that is not DICOM."""
+    try:
+        with open(path, "rb") as file:
+            if not starts_like_dicom(file.peek(132)):
+                return ""
+            start = pydicom.filereader.read_partial(file, lambda tag, *_: tag > _MODALITY_TAG, force=True)
+        return raw_text(start, "Modality")
+    except Exception:  # reading the file names the cause
+        return ""
 
 
 def frames_of(file: DicomFile) -> list[Frame]:
@@ -123,14 +138,14 @@ def frames_of(file: DicomFile) -> list[Frame]:
         own_groups = dataset.PerFrameFunctionalGroupsSequence
         if len(own_groups) != file.frame_count:
             raise DataError(f"it has {file.frame_count} frames but describes {len(own_groups)}", file.path)
-        return [_frame(file, index, [groups]) for index, groups in enumerate(own_groups)]
-    first = _frame(file, 0, [])
+        return [_frame(file, index) for index in range(file.frame_count)]
+    first = _frame(file, 0)
     if file.frame_count == 1:
         return [first]
     # Older multi-frame files (doses, SPECT) place the first frame only.
     offsets = np.array(_numbers(dataset, "GridFrameOffsetVector") or range(file.frame_count), np.float64)
     if "GridFrameOffsetVector" not in dataset:
-        offsets *= math.copysign(first.spacing[2], _number(dataset, "SpacingBetweenSlices") or 1)
+        offsets *= math.copysign(first.spacing[2], number(dataset, "SpacingBetweenSlices") or 1)
     if len(offsets) != file.frame_count:
         raise DataError(f"it has {file.frame_count} frames but {len(offsets)} frame offsets", file.path)
     orientation = first.orientation or (1, 0, 0, 0, 1, 0)
@@ -164,20 +179,28 @@ def _numbers(dataset: Any, keyword: str) -> Vector:
     return values
 
 
-def _number(dataset: Any, keyword: str) -> float | None:
+def number(dataset: Any, keyword: str) -> float | None:
     return next(iter(_numbers(dataset, keyword)), None)
 
 
-def _frame(file: DicomFile, index: int, own_groups: list[Any]) -> Frame:
+def _groups(dataset: Any, index: int) -> list[Any]:
+    own = [dataset.PerFrameFunctionalGroupsSequence[index]] if "PerFrameFunctionalGroupsSequence" in dataset else []
+    return own + (list(dataset.SharedFunctionalGroupsSequence) if "SharedFunctionalGroupsSequence" in dataset else [])
+
+
+def _holder(dataset: Any, groups: list[Any], sequence: str) -> Any:
+    return next((items[0] for group in groups if (items := group.get(sequence))), dataset)
+
+
+def holder_of(file: DicomFile, index: int, sequence: str) -> Any:
+    """Enhanced files keep a value in `sequence`, with the frame or with all frames; the others at the top level."""
+    return _holder(file.dataset, _groups(file.dataset, index), sequence)
+
+
+def _frame(file: DicomFile, index: int) -> Frame:
     dataset = file.dataset
-    groups = own_groups + (
-        list(dataset.SharedFunctionalGroupsSequence) if "SharedFunctionalGroupsSequence" in dataset else []
-    )
-
-    def holder(sequence: str) -> Any:
-        """Enhanced files keep a value with the frame, or with all frames; the others at the top level."""
-        return next((items[0] for group in groups if (items := group.get(sequence))), dataset)
-
+    groups = _groups(dataset, index)
+    holder = functools.partial(_holder, dataset, groups)
     place, plane = holder("PlanePositionSequence"), holder("PlaneOrientationSequence")
     if file.frame_count > 1 and not groups and dataset.get("DetectorInformationSequence"):
         place = plane = dataset.DetectorInformationSequence[0]
@@ -185,9 +208,9 @@ def _frame(file: DicomFile, index: int, own_groups: list[Any]) -> Frame:
     measures, rescale = holder("PixelMeasuresSequence"), holder("PixelValueTransformationSequence")
     pixel = _numbers(measures, "PixelSpacing") or _numbers(dataset, "ImagerPixelSpacing")
     step = (
-        _number(measures, "SpacingBetweenSlices")
-        or _number(dataset, "SpacingBetweenSlices")
-        or _number(measures, "SliceThickness")
+        number(measures, "SpacingBetweenSlices")
+        or number(dataset, "SpacingBetweenSlices")
+        or number(measures, "SliceThickness")
     )
     time = holder("FrameContentSequence").get("TemporalPositionIndex") if groups else None
     return Frame(
@@ -196,14 +219,14 @@ def _frame(file: DicomFile, index: int, own_groups: list[Any]) -> Frame:
         position if len(position) == 3 else None,
         orientation if len(orientation) == 6 and any(orientation) else None,
         (*(pixel[::-1] if len(pixel) == 2 and all(pixel) else (1.0, 1.0)), abs(step or 1.0)),
-        _number(rescale, "RescaleSlope") or _number(dataset, "DoseGridScaling") or 1.0,
-        _number(rescale, "RescaleIntercept") or 0.0,
-        time or _number(dataset, "TemporalPositionIdentifier") or 0,
+        number(rescale, "RescaleSlope") or number(dataset, "DoseGridScaling") or 1.0,
+        number(rescale, "RescaleIntercept") or 0.0,
+        time or number(dataset, "TemporalPositionIdentifier") or 0,
     )
 
 
 def instance_number(file: DicomFile) -> float:
-    return _number(file.dataset, "InstanceNumber") or 0
+    return number(file.dataset, "InstanceNumber") or 0
 
 
 def _pixel_format(dataset: Any, keyword: str) -> PixelFormat:
@@ -256,7 +279,7 @@ def _check_inflated_size(file: BinaryIO, path: str) -> None:
     header = pydicom.filereader.read_dataset(
         io.BytesIO(start), False, True, stop_when=lambda tag, *_: tag in _PIXEL_TAGS
     )
-    allowed = _pixel_format(header, "PixelData").frame_size * int(_number(header, "NumberOfFrames") or 1)
+    allowed = _pixel_format(header, "PixelData").frame_size * int(number(header, "NumberOfFrames") or 1)
     check_size(allowed)
     while block := inflater.decompress(inflater.unconsumed_tail, _LONGEST_DEFLATED_HEADER):
         if (allowed := allowed - len(block)) < 0:

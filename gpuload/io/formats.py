@@ -8,14 +8,16 @@ import os
 from typing import Protocol, cast
 
 from gpuload.core.image import StoredImage
+from gpuload.io.options import ReadOptions
 
 _SUFFIXES = {
     "nifti": (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".mgz", ".mgh", ".mgh.gz"),
-    "pictures": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"),
+    "pictures": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"),
     "dicom": (".dcm", ".dicom", ".ima"),
     "nrrd": (".nrrd", ".nhdr"),
     "metaimage": (".mha", ".mhd"),
     "arrays": (".npy", ".npz"),
+    "hdf5": (".h5", ".hdf5"),
 }
 _READER_BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 KNOWN_SUFFIXES = tuple(_READER_BY_SUFFIX)
@@ -24,9 +26,12 @@ _FIRST_DICOM_TAGS = {b"\x02\0\0\0", b"\x02\0\x01\0", b"\x08\0\0\0", b"\x08\0\x05
 
 
 class Reader(Protocol):
-    """What each format's module provides. Its errors need not name the file: the caller adds that."""
+    """What each format's module provides. Its errors need not name the file: the caller adds that.
 
-    def decode(self, path: str) -> StoredImage: ...
+    A module may also have `revision(path)` and `doubts(path)`, which reading.py describes.
+    """
+
+    def decode(self, path: str, options: ReadOptions) -> StoredImage: ...
 
     def files(self, path: str) -> list[str]: ...
 

@@ -145,7 +145,7 @@ def _images_in(folder: str) -> list[str]:
         ):
             found.append(entry.path)
     if slices:
-        from gpuload.io.dicom import images_among
+        from gpuload.io.dicom_series import images_among
 
         images = images_among(slices, folder)
         if images == [folder]:  # other files beside a series are previews and the like

@@ -1,18 +1,39 @@
-"""The cap on one image's decoded size, which stops a wrong header from taking all the memory."""
+"""What decoding one image may use: a size, which stops a wrong header from taking all the memory, and threads."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import psutil
 
 from gpuload.core.errors import DamagedFileError, DataError
+from gpuload.core.memory import cores
 from gpuload.core.sizes import Budget, format_size
 
 SETTING = "GPULOAD_MAX_IMAGE_SIZE"
 # Deflate cannot shrink data by more than this factor, so a claim beyond it is false whatever the limit is.
 BEST_DEFLATE_RATIO = 1032
+
+_threads: ContextVar[int | None] = ContextVar("decoding threads", default=None)
+
+
+def decoding_threads() -> int:
+    """How many threads may share the slices of one image."""
+    return _threads.get() or cores()
+
+
+@contextmanager
+def decoding_with(threads: int | None) -> Iterator[None]:
+    """Sets `decoding_threads` for this thread. None stands for all cores."""
+    token = _threads.set(threads)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
 
 
 def size_limit() -> int:

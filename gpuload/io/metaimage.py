@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.geometry import LPS_TO_RAS, checked_affine
+from gpuload.io.options import ReadOptions
 from gpuload.io.paths import data_file_beside
 from gpuload.io.streams import VoxelStream
 
@@ -69,7 +70,7 @@ class _Header:
         return [int(self.text("ElementNumberOfChannels") or 1), *sizes], np.dtype(order + _TYPES[name])
 
 
-def decode(path: str) -> StoredImage:
+def decode(path: str, options: ReadOptions) -> StoredImage:
     header = _read_header(path)
     shape, dtype = header.layout()
     if header.text("BinaryData") and not header.is_set("BinaryData"):

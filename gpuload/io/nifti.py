@@ -17,6 +17,7 @@ from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
 from gpuload.io.geometry import checked_affine
+from gpuload.io.options import ReadOptions
 from gpuload.io.scaling import scales_to_whole_numbers
 from gpuload.io.streams import VoxelStream
 
@@ -55,7 +56,7 @@ def scaling(header: Any) -> tuple[float, float]:
     return 1.0 if slope is None else float(slope), float(intercept or 0)
 
 
-def decode(path: str) -> StoredImage:
+def decode(path: str, options: ReadOptions) -> StoredImage:
     header, stored = read_stored(path)
     shape = stored.shape
     affine = _affine(header, _halves(path)[0], shape[:3])

@@ -14,6 +14,7 @@ from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
 from gpuload.io.geometry import checked_affine
 from gpuload.io.limits import check_size
+from gpuload.io.options import ReadOptions
 from gpuload.io.paths import data_file_beside
 from gpuload.io.streams import Encoding, VoxelStream
 
@@ -23,7 +24,7 @@ _ENCODINGS: dict[str, Encoding] = {"raw": "raw", "gz": "gzip", "gzip": "gzip", "
 _SPATIAL_KINDS = {"domain", "space", "???", "none"}
 
 
-def decode(path: str) -> StoredImage:
+def decode(path: str, options: ReadOptions) -> StoredImage:
     header, header_size = _read_header(path)
     stored = _voxels(header, header_size, path)
     spatial = _spatial_axes(header)

@@ -1,9 +1,11 @@
-"""PNG, JPEG, TIFF and BMP through Pillow, with axes (width, height) as in MONAI."""
+"""PNG, JPEG, TIFF, BMP and GIF through Pillow, with axes (width, height) as in MONAI."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,19 +16,21 @@ from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.image import StoredImage
 from gpuload.io.extras import import_extra
 from gpuload.io.limits import BEST_DEFLATE_RATIO, check_size
+from gpuload.io.options import ReadOptions
 
 # Content decides among these, since a JPEG named .png is common. No other Pillow plugin sees the file.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "GIF")
 _IDENTITY = np.eye(4)
 # At best a pixel takes one bit, before PNG's deflate; in JPEG, a block of 8 x 8 pixels does.
 _MOST_PIXELS_PER_BYTE = {"BMP": 8, "PNG": 8 * BEST_DEFLATE_RATIO, "JPEG": 8 * 64}
 _SMALL_PICTURE = 512 * 512
 # Pillow would keep only the high byte of these.
 _DEEP_COLOUR_PNG = ("RGB;16B", "RGBA;16B", "LA;16B")
+_LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R BT.601, as in Pillow
 _TIFF_BITS, _TIFF_PLANAR, _TIFF_SAMPLE_FORMAT = 258, 284, 339
 
 
-def decode(path: str) -> StoredImage:
+def decode(path: str, options: ReadOptions) -> StoredImage:
     with open(path, "rb") as file:
         picture = _open(file)
         check_size(_decoded_size(picture))
@@ -34,10 +38,13 @@ def decode(path: str) -> StoredImage:
         if picture.format == "PNG":
             picture.verify()  # decoding alone skips the checksums of the pixel chunks
             picture = _open(file)
-        pixels = _pages(picture, file) if _page_count(picture) > 1 else _pixels(picture, file)
+        elif picture.format == "GIF" and getattr(picture, "is_animated", False):
+            raise DataError("it is an animated GIF, of which only one frame would be read. Save it as a TIFF of pages")
+        read_page = functools.partial(_pixels_in_mode, picture, file, options.picture_mode)
+        pixels = _pages(picture, read_page) if _page_count(picture) > 1 else read_page()
     if pixels.dtype == bool:
         pixels = pixels.astype(np.uint8)  # not a view: Pillow's true is the byte 255
-    if len(picture.getbands()) == 1:
+    if len(options.picture_mode or picture.getbands()) == 1:
         return StoredImage(pixels.T[None], _IDENTITY.copy(), "none")
     return StoredImage(pixels.T, _IDENTITY.copy(), "last")
 
@@ -77,7 +84,7 @@ def _open(file: BinaryIO) -> Image.Image:
     try:
         return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
-        raise DataError("it is damaged, or is not a kind of PNG, JPEG, TIFF or BMP that Pillow reads") from None
+        raise DataError("it is damaged, or is not a kind of PNG, JPEG, TIFF, BMP or GIF that Pillow reads") from None
     except Image.DecompressionBombError:
         raise DataError(
             "the header describes more pixels than Pillow's limit. "
@@ -105,6 +112,19 @@ def _decoded_size(picture: Image.Image) -> int:
     return picture.width * picture.height * len(mode.bands) * int(mode.typestr[2:]) * _page_count(picture)
 
 
+def _pixels_in_mode(picture: Any, file: BinaryIO, mode: str | None) -> NDArray[Any]:
+    """As Pillow's `convert`, except that more than 8 bits are kept, where Pillow would clip them."""
+    if mode is None:
+        return _pixels(picture, file)
+    pixels = _pixels(picture, file)
+    if pixels.dtype in (np.uint8, bool):
+        return np.asarray(picture.convert(mode))
+    if pixels.ndim == 3 and pixels.shape[2] > 2:
+        return pixels[..., :3] if mode == "RGB" else np.rint(pixels[..., :3] @ _LUMA).astype(pixels.dtype)
+    grey = pixels if pixels.ndim == 2 else pixels[..., 0]
+    return grey if mode == "L" else np.stack([grey] * 3, axis=-1)
+
+
 def _pixels(picture: Any, file: BinaryIO) -> NDArray[Any]:
     if picture.format == "PNG" and picture.tile[0][3] in _DEEP_COLOUR_PNG:
         file.seek(0)
@@ -123,9 +143,9 @@ def _pixels(picture: Any, file: BinaryIO) -> NDArray[Any]:
     return pixels.view(f"{kind}{pixels.itemsize}") if (picture.mode, bits) in (("L", 8), ("I", 32)) else pixels
 
 
-def _pages(picture: Image.Image, file: BinaryIO) -> NDArray[Any]:
+def _pages(picture: Image.Image, read_page: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     """The pages of a TIFF, as the slices of a volume."""
-    size, mode, first = picture.size, picture.mode, _pixels(picture, file)
+    size, mode, first = picture.size, picture.mode, read_page()
     volume = np.empty((_page_count(picture), *first.shape), first.dtype)
     volume[0] = first
     for page in range(1, len(volume)):
@@ -135,5 +155,5 @@ def _pages(picture: Image.Image, file: BinaryIO) -> NDArray[Any]:
                 f"its pages are not one volume: page 1 is {size} {mode} but page {page + 1} is "
                 f"{picture.size} {picture.mode}"
             )
-        volume[page] = _pixels(picture, file)
+        volume[page] = read_page()
     return volume

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import stat
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,28 +18,61 @@ from gpuload.io.faults import faults_of
 from gpuload.io.formats import KNOWN_SUFFIXES, format_of, is_dicom_file, reader
 from gpuload.io.geometry import grid_mismatch
 from gpuload.io.limits import check_size, size_limit
+from gpuload.io.options import DEFAULTS, ReadOptions
 from gpuload.io.paths import FilePath
+from gpuload.io.placing import on_grid
 from gpuload.io.scaling import scaled_values
 
 Source = FilePath | Sequence[FilePath]
 
+# These change every value or choose the image, so a file that cannot obey them must not pass unnoticed.
+_OPTIONS_OF_ONE_FORMAT = (
+    ("series", "dicom", "only DICOM has series"),
+    ("window", "dicom", "only DICOM has a window"),
+    ("picture_mode", "pictures", "it is no picture"),
+)
 
-def read(source: Source, *, series: str | None = None) -> Image:
+
+def read(
+    source: Source,
+    *,
+    series: str | None = None,
+    window: bool = False,
+    segments: Sequence[int | str] | int | str | None = None,
+    like: Image | None = None,
+    npz_keys: Sequence[str] | str | None = None,
+    picture_mode: str | None = None,
+) -> Image:
     """Reads an image: `array` is channel first with the file's scaling applied, `affine` maps voxels to RAS+ mm.
 
-    `source` is a file, a folder of DICOM slices, or a list of those, which become channels. `series` picks one
-    series of a DICOM folder by its UID or its description.
+    `source` is a file, a folder of DICOM slices, or a list of those, which become channels.
+
+    `series` picks one series of a DICOM folder by its UID or its description. `window` applies a DICOM file's own
+    window or VOI LUT, which gives values from 0 to 1. `segments` makes a channel of each of these segments of a DICOM
+    segmentation object, by number or label, and `like` is the image on whose grid that object is put. `npz_keys` picks
+    the arrays of an .npz or HDF5 file. `picture_mode` reads any picture as grey ("L") or as "RGB".
     """
-    stored = decode(source, series=series)
+    lists: dict[str, Any] = {"segments": segments, "npz_keys": npz_keys}
+    stored = decode(source, ReadOptions(series=series, window=window, picture_mode=picture_mode, **lists))
+    name = _paths(source)[0]
+    if like is not None:
+        with faults_of(name):
+            stored = on_grid(stored, like.affine, like.array.shape[1:])
+            if stored.voxels.shape[1:] != like.array.shape[1:]:
+                raise DataError(f"its shape is {stored.voxels.shape[1:]}, and it is not on the grid of `like`")
+            if mismatch := grid_mismatch(stored.affine, like.affine, like.array.shape[1:], "`like`"):
+                raise DataError(mismatch)
+    if stored.warning:
+        warnings.warn(f"{name}: {stored.warning}", stacklevel=2)
     return Image(np.require(scaled_values(stored), requirements="W"), stored.affine)
 
 
-def decode(source: Source, *, series: str | None = None) -> StoredImage:
+def decode(source: Source, options: ReadOptions = DEFAULTS) -> StoredImage:
     """As `read`, but leaves the voxels as the file stores them. Safe to call from many threads."""
     paths = _paths(source)
     if len(paths) == 1:
-        return _decode_one(paths[0], series)
-    return _as_channels([_decode_one(path, series) for path in paths], paths)
+        return _decode_one(paths[0], options)
+    return _as_channels([_decode_one(path, options) for path in paths], paths)
 
 
 def source_files(source: Source) -> list[Path]:
@@ -99,17 +133,14 @@ def _format(path: str) -> str:
     raise DataError(f"unknown format. gpuload reads DICOM and {', '.join(KNOWN_SUFFIXES)}")
 
 
-def _decode_one(path: str, series: str | None) -> StoredImage:
+def _decode_one(path: str, options: ReadOptions) -> StoredImage:
     size_limit()  # a mistyped setting is not the file's fault, so it raises outside the block
     with faults_of(path):
         name = _format(path)
-        if series is None:
-            return _as_real_native_numbers(reader(name).decode(path))
-        if name != "dicom":
-            raise DataError(f"series={series!r} was given, but only DICOM has series")
-        from gpuload.io import dicom
-
-        return _as_real_native_numbers(dicom.decode(path, series))
+        for option, format_name, reason in _OPTIONS_OF_ONE_FORMAT:
+            if (value := getattr(options, option)) not in (None, False) and name != format_name:
+                raise DataError(f"{option}={value!r} was given, but {reason}. LoadImaged takes one value for each key")
+        return _as_real_native_numbers(reader(name).decode(path, options))
 
 
 def _as_real_native_numbers(image: StoredImage) -> StoredImage:
@@ -141,7 +172,9 @@ def _as_channels(images: list[StoredImage], paths: list[str]) -> StoredImage:
 def joined_channels(images: list[StoredImage]) -> StoredImage:
     """One image with the channels of all, which have one shape."""
     if len({(image.slope, image.intercept, image.whole) for image in images}) > 1:
-        images = [StoredImage(scaled_values(image), image.affine, "first") for image in images]
+        images = [
+            dataclasses.replace(i, voxels=scaled_values(i), slope=1.0, intercept=0.0, whole=False) for i in images
+        ]
     parts = [image.voxels for image in images]
     dtype = np.result_type(*parts)
     check_size(sum(part.size for part in parts) * dtype.itemsize)

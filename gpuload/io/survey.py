@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
-from gpuload.io.formats import is_image_path
+from gpuload.io.formats import format_of, is_image_path
 from gpuload.io.geometry import grid_mismatch
+from gpuload.io.options import ReadOptions
 from gpuload.io.paths import Sample
-from gpuload.io.reading import read
+from gpuload.io.placing import on_grid
+from gpuload.io.reading import decode, doubts
+from gpuload.io.scaling import scaled_values
 
 _CHUNK = 1 << 20
 _MOST_CLASSES = 1000
@@ -53,28 +56,44 @@ def has_folder(sample: Sample) -> bool:
     return any(os.path.isdir(_first(sample[key])) for key in image_keys(sample))
 
 
-def survey_sample(sample: Sample, series: str | None = None) -> SampleSurvey:
-    """Faults are collected, not raised, so that one pass finds them all. `series` applies to folders."""
+def survey_sample(sample: Sample, options: dict[str, ReadOptions]) -> SampleSurvey:
+    """Faults are collected, not raised, so that one pass finds them all. `options` are by key, and "" is any other."""
     survey = SampleSurvey()
-    for key in image_keys(sample):
+    reference: Measured | None = None
+    for key in sorted(image_keys(sample), key=is_label_name):
         source = sample[key]
         file = _first(source)
         try:
-            image = read(source, series=series if os.path.isdir(file) else None)
+            image = decode(source, _applicable(options.get(key, options[""]), key, file))
+            if reference is not None:
+                image = on_grid(image, reference.affine, reference.shape)
         except DataError as error:
             survey.faults.append(DataError(error.cause, error.source or file, key))
             continue
-        survey.images[key] = measured = _measure(image.array, image.affine, file, is_label_name(key))
-        if broken := image.array.size - measured.finite_voxels:
+        survey.images[key] = measured = _measure(scaled_values(image), image.affine, file, is_label_name(key))
+        survey.warnings += [DataError(doubt.cause, doubt.source, key) for doubt in doubts(source)]
+        if image.warning:
+            survey.warnings.append(DataError(image.warning, file, key))
+        if broken := image.voxels.size - measured.finite_voxels:
             cause = f"{broken:,} voxels are NaN or infinite. Replace them with SignalFillEmptyd"
             survey.faults.append(DataError(cause, file, key))
         if doubt := _doubt(measured, is_label_name(key)):
             survey.warnings.append(DataError(doubt, file, key))
-    if reference := next((measured for key, measured in survey.images.items() if not is_label_name(key)), None):
-        for key, label in survey.images.items():
-            if is_label_name(key) and (mismatch := _misfit(reference, label)):
-                survey.faults.append(DataError(mismatch, label.file, key))
+        if not is_label_name(key):
+            reference = reference or measured
+        elif reference is not None and (mismatch := _misfit(reference, measured)):
+            survey.faults.append(DataError(mismatch, file, key))
     return survey
+
+
+def _applicable(options: ReadOptions, key: str, file: str) -> ReadOptions:
+    """One command line serves all keys: a series is looked for in folders, and a mode is for images, not labels."""
+    is_picture = format_of(file) == "pictures" and not is_label_name(key)
+    return replace(
+        options,
+        series=options.series if os.path.isdir(file) else None,
+        picture_mode=options.picture_mode if is_picture else None,
+    )
 
 
 def _first(value: Any) -> Any:
@@ -128,4 +147,5 @@ def _doubt(image: Measured, is_label: bool) -> str | None:
 def _misfit(image: Measured, label: Measured) -> str | None:
     if label.shape != image.shape:
         return f"its shape is {label.shape}, but the image {image.file} has {image.shape}"
-    return grid_mismatch(label.affine, image.affine, image.shape, f"the image {image.file}")
+    mismatch = grid_mismatch(label.affine, image.affine, image.shape, f"the image {image.file}")
+    return mismatch and f"{mismatch}. If only its header is off, use CopyAffined, and otherwise ResampleToMatchd"

@@ -76,15 +76,6 @@ def test_missing_slice_names_the_gap(tmp_path):
     assert "between IM1 and IM3 is 5 mm, where the usual gap is 2.5 mm" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("copied", [[2], range(5)])
-def test_doubled_slices_are_named(tmp_path, copied):
-    write_series(tmp_path, VOXELS)
-    for index in copied:
-        shutil.copy(tmp_path / f"IM{index}", tmp_path / f"IM{index} (1)")
-    assert "doubled" in refusal(tmp_path)
-    assert f"IM{copied[0]} (1)" in refusal(tmp_path)
-
-
 @pytest.mark.parametrize("kept", [140, 400, 700, -2])
 def test_truncated_last_slice_does_not_shorten_the_series(tmp_path, kept):
     last = write_series(tmp_path, VOXELS) / "IM4"
@@ -198,9 +189,9 @@ def test_palette_comes_out_as_rgb(tmp_path):
     assert_array_equal(read(save_dicom(tmp_path / "a.dcm", dataset)).array[..., 0], palette[:, indices.T])
 
 
-def test_monochrome1_is_not_inverted_and_overlay_bits_are_dropped(tmp_path):
+def test_overlay_bits_are_dropped(tmp_path):
     pixels = noise((9, 7), np.uint16, high=4096)
-    dataset = dicom_slice(pixels | 0x8000, PhotometricInterpretation="MONOCHROME1", BitsStored=12, HighBit=11)
+    dataset = dicom_slice(pixels | 0x8000, BitsStored=12, HighBit=11)
     assert_array_equal(read(save_dicom(tmp_path / "a.dcm", dataset)).array, pixels.T[None, ..., None])
 
 

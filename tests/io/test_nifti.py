@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuload.core.errors import DataError
 from gpuload.io import decode, decoded_size_hint, is_image_path, read, source_files
+from gpuload.io.reading import doubts
 from tests.io.writers import OBLIQUE, noise, write_nifti
 
 VOXELS = noise((5, 6, 7))
@@ -160,14 +162,14 @@ def test_list_of_files_becomes_channels_each_with_its_own_scaling(tmp_path):
     assert decode((plain, plain)).voxels.dtype == np.int16
 
 
-def test_channels_must_share_a_grid_to_a_hundredth_of_a_voxel(tmp_path):
+def test_channels_must_share_a_grid_to_a_tenth_of_a_voxel(tmp_path):
     def moved(voxels):
         return write_nifti(tmp_path / "moved.nii", VOXELS, OBLIQUE @ nibabel.affines.from_matvec(np.eye(3), voxels))
 
     first = write_nifti(tmp_path / "a.nii", VOXELS)
-    assert len(read([first, moved([0, 0.005, 0])]).array) == 2
-    with pytest.raises(DataError, match=r"moved\.nii.*0\.02 voxels off the grid.*a\.nii"):
-        read([first, moved([0, 0.02, 0])])
+    assert len(read([first, moved([0, 0.05, 0])]).array) == 2
+    with pytest.raises(DataError, match=r"moved\.nii.*0\.2 voxels off the grid.*a\.nii"):
+        read([first, moved([0, 0.2, 0])])
     with pytest.raises(DataError, match=r"\(5, 6, 3\).*\(5, 6, 7\)"):
         read([first, write_nifti(tmp_path / "b.nii", VOXELS[..., :3])])
 
@@ -177,3 +179,28 @@ def test_threads_do_not_disturb_each_other(tmp_path):
     paths = [write_nifti(tmp_path / f"{number}.nii.gz", volume) for number, volume in enumerate(volumes)]
     with ThreadPoolExecutor(8) as pool:
         assert_array_equal([image.array[0] for image in pool.map(read, paths * 4)], volumes * 4)
+
+
+@pytest.mark.parametrize("shape", [(5, 6, 7), (5, 6, 7, 2)])
+def test_an_sform_that_contradicts_qform_and_pixdim_gives_way(tmp_path, shape):
+    def saved(sform, qform_code=1, **fields):
+        image = nibabel.Nifti1Image(noise(shape), None)
+        image.header.set_qform(qform, qform_code)
+        image.header.set_sform(sform, 2)
+        for name, value in fields.items():
+            image.header[name] = value
+        nibabel.save(image, tmp_path / "a.nii.gz")
+        return tmp_path / "a.nii.gz"
+
+    qform, unit_steps = np.diag([-1.3, -1.3, 10, 1]), np.diag([-1, -1, 1, 1])
+    path = saved(unit_steps)
+    assert_allclose(read(path).affine, qform, atol=1e-6)
+    assert_allclose(sitk.ReadImage(path).GetSpacing()[:3], [1.3, 1.3, 10], atol=1e-6)
+    assert "1 x 1 x 1, but its qform and pixdim have 1.3 x 1.3 x 10" in doubts(path)[0].cause
+
+    tilted = qform + np.outer([0, 3, 0, 0], [0, 0, 1, 0])
+    for sform, options in [(unit_steps, {"qform_code": 0}), (tilted, {}), (qform[[1, 0, 2, 3]], {})]:
+        assert_allclose(read(saved(sform, **options)).affine, sform, atol=1e-6)
+        assert not doubts(path)
+    assert_allclose(read(saved(qform, pixdim=np.zeros(8))).affine, qform, atol=1e-6)
+    assert "microns" in doubts(saved(qform, xyzt_units=3 + 8))[0].cause

@@ -45,6 +45,9 @@ def test_shape_statistics_and_probes(name):
     assert len(array) == expected["channels"]
     assert np.isnan(array).sum() == expected.get("nan_count", 0)
 
+    if "inverted_about" in expected:  # the stated values are those before MONOCHROME1 is inverted
+        array = expected["inverted_about"] - array
+
     tolerance = expected.get("tolerance", 1e-5 * max(abs(expected["min"]), abs(expected["max"])))
     statistics = [np.nanmin(array), np.nanmax(array), np.nanmean(array, dtype=np.float64)]
     np.testing.assert_allclose(statistics, [expected[key] for key in ("min", "max", "mean")], rtol=0, atol=tolerance)

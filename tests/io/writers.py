@@ -49,7 +49,7 @@ def dicom_slice(pixels, affine=OBLIQUE, index=0, **tags):
     dataset.StudyInstanceUID, dataset.SeriesInstanceUID = "1.2.3", "1.2.3.4"
     dataset.ImageType = ["ORIGINAL", "PRIMARY", "AXIAL"]
     dataset.PatientName = PATIENT
-    dataset.InstanceNumber = index + 1
+    dataset.InstanceNumber = int(index) + 1
     dataset.ImagePositionPatient = (lps @ [0, 0, index, 1])[:3].round(6).tolist()
     dataset.ImageOrientationPatient = (lps[:3, :2] / spacing).T.ravel().round(8).tolist()
     dataset.PixelSpacing = spacing[::-1].round(6).tolist()

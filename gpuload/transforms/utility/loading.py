@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import re
 from abc import ABC, abstractmethod
@@ -15,6 +17,8 @@ import torch
 from gpuload import io
 from gpuload.core.errors import DataError
 from gpuload.core.image import StoredImage
+from gpuload.io.options import ReadOptions
+from gpuload.io.placing import on_grid
 from gpuload.primitives import channels, pointwise
 from gpuload.primitives.items import Key, column, packed, unpacked
 from gpuload.primitives.steps import Placed, Step
@@ -52,8 +56,28 @@ class _Decoded:
         return self.image.voxels.nbytes
 
 
+def _with_labels_placed(values: dict[Key, Any]) -> dict[Key, Any]:
+    """Puts each DICOM segmentation object on the grid of the first other image of its sample."""
+    decoded = {key: value for key, value in values.items() if type(value) is _Decoded}
+    labels = [key for key, value in decoded.items() if value.image.omits_background]
+    image = next((value.image for key, value in decoded.items() if key not in labels), None) if labels else None
+    if image is None:
+        return values
+    for key in labels:
+        try:
+            placed = on_grid(decoded[key].image, image.affine, image.voxels.shape[1:])
+        except DataError as error:
+            raise DataError(error.cause, decoded[key].source, key) from None
+        values[key] = _Decoded(placed, decoded[key].source)
+    return values
+
+
 class LoadImage(ArrayTransform):
-    """Reads a file, a DICOM folder or a list of files (as channels). The format decides the reader."""
+    """Reads a file, a DICOM folder or a list of files (as channels). The format decides the reader.
+
+    The arguments after `expanduser` are those of `gpuload.read`. A DICOM segmentation object is put on the grid of the
+    first other image that is loaded with it.
+    """
 
     reader: Decoder | None = None
     image_only: bool = True
@@ -65,6 +89,10 @@ class LoadImage(ArrayTransform):
     expanduser: bool = True
     _: KW_ONLY
     series: str | None = None
+    window: bool = False
+    segments: Sequence[int | str] | int | str | None = None
+    npz_keys: Sequence[str] | str | None = None
+    picture_mode: str | None = None
 
     def check(self) -> None:
         require(
@@ -73,6 +101,11 @@ class LoadImage(ArrayTransform):
         )
         unsupported(self, prune_meta_sep=".")
         re.compile(self.prune_meta_pattern or "")
+        _ = self._options
+
+    @functools.cached_property
+    def _options(self) -> ReadOptions:
+        return ReadOptions(**{field.name: getattr(self, field.name) for field in dataclasses.fields(ReadOptions)})
 
     @property
     def takes_mask(self) -> bool:
@@ -89,7 +122,7 @@ class LoadImage(ArrayTransform):
             if self.reader is not None:
                 image = self.reader.decode(self._files(source))
             else:
-                image = io.decode(source if self.expanduser else self._files(source), series=self.series)
+                image = io.decode(source if self.expanduser else self._files(source), self._options)
         except DataError as error:
             raise type(error)(error.cause, error.source, key) from error.__cause__
         return _Decoded(image, str(source[0] if isinstance(source, list | tuple) else source))
@@ -111,7 +144,8 @@ class LoadImage(ArrayTransform):
             form, values = unpacked(item)
             if form is dict:
                 return item  # `lower` says what is wrong
-            return packed(form, {k: self._decode(v, k) if self._loads(v, k) else v for k, v in values.items()})
+            decoded = {k: self._decode(v, k) if self._loads(v, k) else v for k, v in values.items()}
+            return packed(form, _with_labels_placed(decoded))
 
         return prepared
 
@@ -128,6 +162,8 @@ class LoadImage(ArrayTransform):
             decoded: Any = trace.values[key]
             trace[key] = column(entry.image for entry in decoded)
             trace.known.pop(key, None)
+            if warned := next((entry for entry in decoded if entry.image.warning), None):
+                trace.scope.setting.warn_once(f"{warned.source}: {warned.image.warning}", "reading")
             volume = trace.raw(key, [entry.source for entry in decoded])
             volume = pointwise.cast(volume.changed(), step.output_dtype(volume))
             trace[key] = volume.but(layout="first") if step.ensure_channel_first else volume
@@ -194,10 +230,14 @@ class _LoadKey(LoadImage):
 class LoadImaged(
     DictForm,
     form=_LoadKey,
-    per_key="reader meta_keys meta_key_postfix",
+    per_key="reader meta_keys meta_key_postfix series window picture_mode",
     order="reader dtype meta_keys meta_key_postfix overwriting image_only ensure_channel_first simple_keys "
     "prune_meta_pattern prune_meta_sep allow_missing_keys expanduser",
-): ...
+):
+    def preparation(self) -> Callable[[Any], Any]:
+        decode = super().preparation()
+        assert decode is not None
+        return lambda item: _with_labels_placed(decode(item)) if isinstance(item, Mapping) else item
 
 
 class EnsureChannelFirst(ArrayTransform):
@@ -291,6 +331,7 @@ class _LoadNiftiKey(_LoadKey):
     as_closest_canonical: bool = False
 
     def check(self) -> None:
+        super().check()
         _require_stored_axes(self.as_closest_canonical)
 
 
