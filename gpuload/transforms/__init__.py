@@ -1,15 +1,17 @@
 """Transforms with MONAI's names and arguments. Each has an array form, and a dict form whose name ends in d."""
 
-from gpuload.transforms import intensity, spatial, utility
+from gpuload.transforms import intensity, mri, spatial, utility
 from gpuload.transforms.base import DictForm
 from gpuload.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
 from gpuload.transforms.intensity import *  # noqa: F403
+from gpuload.transforms.mri import *  # noqa: F403
 from gpuload.transforms.recipes import nnunet_augmentation
 from gpuload.transforms.spatial import *  # noqa: F403
 from gpuload.transforms.utility import *  # noqa: F403
 
 __all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf", "nnunet_augmentation"]
 __all__ += intensity.__all__
+__all__ += mri.__all__
 __all__ += spatial.__all__
 __all__ += utility.__all__
 

@@ -35,7 +35,7 @@ def wrapped(dataset, **options):
 LOADERS = {
     "gpuload": lambda: gpuload.DataLoader(gpuload.CacheDataset(SAMPLES, T.RandSpatialCropd("image", 4)), 2, True),
     "wrapped": lambda: wrapped(of_monai(), shuffle=True),
-    "fallback": lambda: wrapped(of_monai(M.RandGibbsNoised("image", 0.5)), shuffle=True),
+    "fallback": lambda: wrapped(of_monai(M.RandImageFilterd("image", "mean", 3, 0.5)), shuffle=True),
     "weighted": lambda: wrapped(of_monai(), sampler=torch_data.WeightedRandomSampler(range(10), 10)),
     "distributed": lambda: wrapped(of_monai(), sampler=torch_data.DistributedSampler(range(10), 1, 0)),
     "parts": lambda: wrapped(of_monai()[:5] + of_monai(M.RandFlipd("image"))[5:], shuffle=True),

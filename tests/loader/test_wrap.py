@@ -176,7 +176,7 @@ def test_a_distributed_sampler_is_followed_through_its_own_set_epoch(files):
 def test_seeding_carries_over(files):
     def run(seed, generator=None):
         torch.manual_seed(seed)
-        recipe = augmented(M.RandGibbsNoised("image", 1.0))
+        recipe = augmented(M.RandImageFilterd("image", "mean", 3, 0.5))
         wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), shuffle=True, generator=generator))
         return torch.cat([batch["image"].as_tensor() for _ in range(2) for batch in wrapped])
 
@@ -441,7 +441,9 @@ def test_further_steps_follow_the_recipe(files):
 
 
 def test_a_wrapped_loader_can_be_pickled(files):
-    wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, augmented(M.RandGibbsNoised("image", 1.0)))), seed=0)
+    wrapped = gpuload.wrap(
+        D.DataLoader(D.Dataset(files, augmented(M.RandImageFilterd("image", "mean", 3, 0.5)))), seed=0
+    )
     list(wrapped)
     twin = pickle.loads(pickle.dumps(wrapped))
     assert_identical(list(twin), list(wrapped))
