@@ -187,7 +187,7 @@ class Cache:
             disk_bytes=int(on_disk.sum()),
             disk_items=int(np.count_nonzero(on_disk[0])),
             misses=tiers.hits[Tier.FRESH],
-            decoded=tiers.decoded,
+            decoded=tiers.decoded + (0 if tiers.disk_cache is None else tiers.disk_cache.revalidated),
             vram_budget=vram.limit,
             host_budget=host.limit,
             working_bytes=tiers.builder.working_bytes,

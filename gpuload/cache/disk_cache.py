@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.cache.builder import SLAB_BYTES, Builder
+from gpuload.cache.builder import SLAB_BYTES, Builder, may_wait
 from gpuload.cache.disk.blob import Damaged
-from gpuload.cache.disk.tier import DiskTier, Recipe
+from gpuload.cache.disk.keys import Recipe
+from gpuload.cache.disk.tier import DiskTier
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.fingerprint import Identifier, digest
 from gpuload.cache.memory_cache import MemoryCache
@@ -48,24 +50,35 @@ class Fetched:
         self.all_kept &= is_kept
 
 
+def recipe_of(builder: Builder) -> Recipe:
+    split, checks = builder.split, builder.check_results
+    # A key that only a crop calls a label is resampled as one, so it belongs to the key of the head.
+    labels = {key for key in split.label_keys if not is_label_name(key)}
+    settings = labels, checks.as_float16, checks.takes_arrays
+    return Recipe.of(split.head, split.indexers, settings, builder.setting.device.place)
+
+
 class DiskCache:
+    """Stores what the builder has built, and brings what is stored into memory where that has room."""
+
     def __init__(self, builder: Builder, memory: MemoryCache, identify: Identifier, options: Options) -> None:
         assert options.store is not None
-        self._builder, self._memory, split, store = builder, memory, builder.split, options.store()
+        self._builder, self._memory, store = builder, memory, options.store()
         self._needs_revalidation = identify.has_own_steps
-        # A key that only a crop calls a label is resampled as one, so it belongs to the key of the head.
-        labels = {key for key in split.label_keys if not is_label_name(key)}
-        recipe = Recipe.of(split.head, split.indexers, (labels, options.as_float16, builder.check_results.takes_arrays))
+        self._revalidating = threading.Lock()
+        self._built_here = np.zeros(len(builder.data), bool)
+        self.revalidated = 0  # the samples that were decoded for that
         budget = None
         if options.disk is not None:
             nearest = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
             budget = options.disk.of(shutil.disk_usage(nearest).total)
-        self.disk = DiskTier(store, budget, builder.data, identify, recipe, builder.setting)
+        self.disk = DiskTier(store, budget, builder.data, identify, recipe_of(builder), builder.setting)
 
     def put(self, plain: Entries, claims: set[int]) -> list[Entries]:
         """Stores a slab that the head has just built, and returns it with its index."""
         samples, indexers = plain.slabs[0].samples, self._builder.split.indexers
         indexed = self._builder.copied(plain, samples, indexers) if indexers else []
+        self._built_here[samples] = True
         handed_over = claims.intersection(samples.tolist())
         self.disk.save(plain, indexed, plain.structures[0].keys, handed_over)
         claims -= handed_over
@@ -73,6 +86,7 @@ class DiskCache:
 
     def take(self, samples: list[int], fetched: Fetched) -> list[int]:
         """Reads into memory what fits there, and leaves the rest to be read crop by crop. Returns what is missing."""
+        self._revalidate(samples)
         on_disk = {sample: found for sample in samples if (found := self.disk.look_up(sample))}
         missing = [sample for sample in samples if sample not in on_disk]
         kinds = [(entries.structures[0], has_index) for entries, has_index in on_disk.values()]
@@ -96,7 +110,7 @@ class DiskCache:
         return iter(np.split(samples, np.flatnonzero(np.diff(numbers)) + 1))
 
     def stays_on_disk(self, samples: Array) -> Mask:
-        """Of those that have been seen there with their index, the ones for which memory has no room."""
+        """Which of `samples` are known to be on disk with their index, and have no room in memory."""
         footprints = self.disk.footprints[samples]
         return np.asarray((footprints > 0) & ((footprints > self._memory.room) | (samples >= self._memory.capacity)))
 
@@ -122,30 +136,35 @@ class DiskCache:
             [slab] = self._builder.copied(entries.take(group), samples[group])
             entries.put(group, slab)
 
-    def revalidate(self, samples: list[int]) -> int:
-        """The user's own step may depend on what no key can cover, so one stored entry is built again and compared.
+    def _revalidate(self, samples: list[int]) -> None:
+        """The user's own step may depend on what no key can cover, so the first entry found is built and compared."""
+        for sample in samples:
+            if not self._needs_revalidation:
+                return
+            if self._built_here[sample] or (found := self.disk.look_up(sample, with_index=False)) is None:
+                continue
+            if self._revalidating.acquire(blocking=may_wait()):
+                try:
+                    self._needs_revalidation = self._needs_revalidation and not self._compare(found[0], sample)
+                finally:
+                    self._revalidating.release()
 
-        Returns how many samples that decoded.
-        """
-        for sample in samples if self._needs_revalidation else ():
-            if (found := self.disk.look_up(sample, with_index=False)) is None:
-                continue
-            try:
-                stored = self._item(found[0], sample)
-                [built] = self._builder.run(*self._builder.decode([sample]), with_index=False)
-            except Damaged as fault:
-                self.disk.discard(fault)
-                continue
-            except DataError:  # it comes up again when the sample is built
-                built = None
-            self._needs_revalidation = False
-            if built is None or not _alike(stored, self._item(built, sample)):
-                log.warning(
-                    "Rebuilding the cache in %s: a step of your own now gives other results", self.disk.store.folder
-                )
-                self.disk.outdate()
-            return 1
-        return 0
+    def _compare(self, entries: Entries, sample: int) -> bool:
+        """Outdates all entries if this one differs from a new build. Returns False if it was too damaged to tell."""
+        try:
+            stored = self._item(entries, sample)
+            [built] = self._builder.run(*self._builder.decode([sample]), with_index=False)
+        except Damaged as fault:
+            self.disk.discard(fault)
+            return False
+        except DataError:  # it comes up again when the sample is built
+            built = None
+        self.revalidated += 1
+        if built is None or not _alike(stored, self._item(built, sample)):
+            folder = self.disk.store.folder
+            log.warning("Rebuilding the cache in %s: a step of your own now gives other results", folder)
+            self.disk.outdate()
+        return True
 
     def _item(self, entries: Entries, sample: int) -> Any:
         return samples_of([self._builder.trace(entries, np.array([sample]), np.arange(1))])[0].item

@@ -8,12 +8,14 @@ import functools
 import inspect
 import os
 import pickle
+import re
 import sys
 import sysconfig
 import types
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +26,13 @@ from gpuload import io
 from gpuload.primitives.items import Key, is_image, unpacked
 from gpuload.primitives.steps import Placed, Step, keys_written
 from gpuload.transforms.own import Marked, OwnStep
+from gpuload.transforms.utility.loading import revisions
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _PLAIN = (str, int, float, complex, bool, bytes, type(None), range, slice, torch.dtype, torch.device, np.dtype)
 # A larger folder is no single scan, and would be too slow to list for every sample.
 _MOST_FILES = 5000
+_NUMBERED_GPU = re.compile(r"cuda:\d+")
 
 # A file's path, size, and the times of its last write and last change. The latter cannot be set back.
 FileState = tuple[str, int, int, int]
@@ -58,9 +62,10 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 class _Digest:
-    def __init__(self, of_sample: bool = False) -> None:
+    def __init__(self, of_sample: bool = False, own_gpu: torch.device | None = None) -> None:
         self.hash = xxhash.xxh3_128()
-        self._of_sample = of_sample
+        self.other_gpus: set[str] = set()
+        self._of_sample, self._own_gpu = of_sample, own_gpu
         self._seen: dict[int, tuple[int, object]] = {}
 
     def text(self, *parts: object) -> None:
@@ -71,6 +76,10 @@ class _Digest:
             self.add(value.value)
         elif isinstance(value, np.generic):
             self.text(value.item())
+        elif self._own_gpu and isinstance(value, str | torch.device) and _NUMBERED_GPU.fullmatch(str(value)):
+            is_own = str(value) == str(self._own_gpu)
+            self.other_gpus |= set() if is_own else {str(value)}
+            self.text("own GPU" if is_own else value)
         elif isinstance(value, _PLAIN):
             self.text(value)
         elif isinstance(value, os.PathLike):
@@ -86,6 +95,10 @@ class _Digest:
         else:
             self._seen[id(value)] = len(self._seen), value
             self._object(value)
+
+    def values(self, pairs: Iterable[tuple[Key, Any]]) -> None:
+        for key, value in pairs:
+            self.text(key, value) if type(value) is str else self.add((key, value))
 
     def _each(self, values: Iterable[Any]) -> None:
         self.text("[")
@@ -133,6 +146,7 @@ class _Digest:
         """Arguments at their defaults are left out, so that a release may add one."""
         defaults = {name: parameter.default for name, parameter in inspect.signature(type(step)).parameters.items()}
         given = {name: value for name, value in step.arguments.items() if digest(value) != digest(defaults.get(name))}
+        given.pop("reader", None)  # where a reader changes a file's values, the sample's digest says so
         self._each((step.name, getattr(step, "form", step).version, *sorted(given.items())))
 
     def _function(self, function: types.FunctionType) -> None:
@@ -185,18 +199,49 @@ class _Digest:
 
 
 def digest(value: Any) -> str:
-    """The same in every process for equal data and equal code, along with the helpers that the code calls."""
+    """A digest is the same in every process for equal data and equal code, along with the helpers that it calls."""
     state = _Digest()
     state.add(value)
     return state.hash.hexdigest()
 
 
+def digest_for_any_rank(value: Any, place: torch.device) -> tuple[str, frozenset[str]]:
+    """A digest in which the number of the rank's own GPU does not count, and the other GPUs that `value` names."""
+    state = _Digest(own_gpu=place)
+    state.add(value)
+    return state.hash.hexdigest(), frozenset(state.other_gpus)
+
+
 class Identity(NamedTuple):
-    """`passed` are the sample's values that the head never looks at; they are no part of the `digest`."""
+    """What decides a sample's result. The `digest` covers the paths, sizes and times of its `files`.
+
+    `passed` are the sample's values that the head never looks at, and `read` has None in their place. `paths` are
+    those that the head loads, and `traits` whatever else decides the result.
+    """
 
     digest: str
     files: list[FileState]
     passed: dict[Key, Any]
+    read: list[tuple[Key, Any]]
+    paths: list[str]
+    traits: tuple[Any, ...]
+
+    def path_texts(self) -> list[str]:
+        """The loaded paths as the data list spells them, which is how they appear in the results."""
+        texts = (text for _, value in self.read for text in texts_in(value))
+        loaded = set(map(os.path.abspath, self.paths))
+        return [text for text in texts if {os.path.abspath(text), os.path.abspath(os.path.expanduser(text))} & loaded]
+
+
+def with_texts_replaced(value: Any, new: Mapping[str, str]) -> Any:
+    """`value` with other texts and paths in it, at any depth of plain containers."""
+    if isinstance(value, str):
+        return new.get(value, value)
+    if isinstance(value, PurePath):
+        return type(value)(new.get(str(value), value))
+    if type(value) is dict:
+        return {key: with_texts_replaced(inner, new) for key, inner in value.items()}
+    return type(value)(with_texts_replaced(inner, new) for inner in value) if type(value) in (list, tuple) else value
 
 
 class Identifier:
@@ -211,23 +256,47 @@ class Identifier:
             self._read |= {value for pairs in named for name, value in pairs if name.endswith("indices_key")}
         self._guarded = guarded
 
+    def paths(self, item: Any) -> list[str]:
+        return [path for step in self._loaders for path in step.paths(item)]
+
+    def passed(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
+        """Those of a sample's values that the head cannot read."""
+        read = self._read
+        return {} if read is None else {k: v for k, v in values.items() if k not in read and not is_image(v)}
+
     def __call__(self, item: Any) -> Identity:
-        form, values = unpacked(item)
-        paths = [path for step in self._loaders for path in step.paths(item)]
+        (form, values), paths = unpacked(item), self.paths(item)
         files = [file_state(file) for path in paths for file in io.source_files(path)]
         if self.has_own_steps:  # they may open any path
             files += [file_state(path) for text in texts_in(item) for path in _files_at(text)]
-        images = [key for key, value in values.items() if is_image(value)]
-        passed = (
-            {} if self._read is None else {k: v for k, v in values.items() if k not in self._read and k not in images}
-        )
+        passed = self.passed(values)
         read = [(key, None if key in passed else value) for key, value in values.items()]
-        unguarded = [key for key in images if self._guarded is not None and key not in self._guarded]
+        images = [] if self._guarded is None else [key for key, value in values.items() if is_image(value)]
+        unguarded = [key for key in images if key not in (self._guarded or ())]
+        marks = [mark for step in self._loaders for mark in revisions(step, item)]
+        name, state = getattr(form, "__name__", None), _Digest(of_sample=True)
+        state.text(name, files, unguarded)
+        state.values(read)
+        if marks:
+            state.text(marks)
+        return Identity(state.hash.hexdigest(), files, passed, read, paths, (name, unguarded, marks))
+
+    def by_content(self, identity: Identity, source_hash: str) -> str:
+        """A digest that stays the same when the files are copied, moved or touched. `source_hash` covers their bytes.
+
+        A step of the user's own may read a class from a folder's name, so with one of those the paths still count.
+        """
+        names, read = [path for path, *_ in identity.files], identity.read
+        if not self.has_own_steps:
+            # Of a listed file only the ending matters. Names within a folder may decide the order of its slices.
+            listed = set(map(os.path.abspath, identity.paths))
+            names = ["".join(PurePath(p).suffixes[-2:]) if p in listed else os.path.basename(p) for p in names]
+            numbers = {text: f"\0file {number}" for number, text in enumerate(identity.path_texts())}
+            read = with_texts_replaced(read, numbers)
         state = _Digest(of_sample=True)
-        state.text(getattr(form, "__name__", None), files, unguarded)
-        for key, value in read:
-            state.text(key, value) if type(value) is str else state.add((key, value))
-        return Identity(state.hash.hexdigest(), files, passed)
+        state.text(source_hash, names, [size for _, size, *_ in identity.files], identity.traits)
+        state.values(read)
+        return state.hash.hexdigest()
 
 
 def _files_at(path: str) -> list[str]:

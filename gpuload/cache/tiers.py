@@ -97,8 +97,6 @@ class Tiers:
             raise missing_files_error(missing)
         for sample, paths in missing.items():
             self._skip(sample, DataError("the file is missing", paths[0]))
-        if self.disk_cache is not None and len(samples):
-            self._count(self.disk_cache.revalidate([sample for sample in samples.tolist() if sample not in missing]))
         self._looked_for[samples] = True
 
     def _count(self, decoded: int) -> None:

@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from gpuload.cache.disk.store import FileStore, format_of
+from gpuload.cache.disk.jobs import jobs_in, last_uses
+from gpuload.cache.disk.store import FileStore, formats_in
 from gpuload.cache.disk.upkeep import Surveyed, survey
+from gpuload.cache.disk.writer import USAGE_FILE
 from gpuload.cli.common import say, usage_errors
 from gpuload.core.errors import DataError
 from gpuload.core.sizes import Budget, format_size
@@ -39,7 +41,7 @@ def _surveyed(folder: Path, reads_voxels: bool) -> list[Surveyed]:
 def info(folder: FolderArgument) -> None:
     """Show what the folder holds, for each recipe. Reads only the headers."""
     entries = _surveyed(folder, reads_voxels=False)
-    say(f"{folder}: format {format_of(folder)}, {_tally(entries)}")
+    say(f"{folder}: format {max(formats_in(folder))}, {_tally(entries)}")
     recipes: dict[str, list[Surveyed]] = {}
     for entry in entries:
         if entry.fault is None:
@@ -74,11 +76,13 @@ def prune(
     older_than: Annotated[
         float | None, typer.Option(min=0, help="Also remove what is older than this many days.")
     ] = None,
-    max_size: Annotated[str | None, typer.Option(help="Then remove the oldest, down to a size such as 50GB.")] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="Then remove the least recently used, down to a size such as 50GB.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
-    """Remove damaged and unfinished entries, and those whose source files have changed or gone.
+    """Remove damaged and unfinished entries, and those whose source files now hold other bytes.
 
     Files that gpuload did not write are never touched.
     """
@@ -89,8 +93,8 @@ def prune(
         raise typer.BadParameter(f"the folder has no recipe {recipe!r}; `gpuload cache info` lists them")
     room = None if limit is None else limit.of(sum(entry.nbytes for entry in entries))
     oldest = -1 if older_than is None else time.time() - older_than * 86400
-    doomed = []
-    for entry in sorted(entries, key=lambda entry: -entry.written):
+    doomed, used = [], last_uses(jobs_in(folder))
+    for entry in sorted(entries, key=lambda entry: (-max(entry.written, used.get(entry.key, 0)), -entry.written)):
         is_named = everything or (recipe is not None and entry.recipe.startswith(recipe)) or entry.written < oldest
         if (
             is_named
@@ -106,6 +110,7 @@ def prune(
                 entry.store.remove(entry.key)
             for path in unfinished:
                 path.unlink(missing_ok=True)
+            (folder / USAGE_FILE).unlink(missing_ok=True)  # running jobs count again
         except OSError as error:
             raise DataError(str(error), folder) from error
     verb = "Would remove" if dry_run else "Removed"

@@ -102,7 +102,7 @@ def test_persistent_dataset_is_built_at_once_and_filled_lazily(files, folder):
     assert not folder.exists()
     dataset[3]
     assert (dataset.cache.stats().decoded, dataset.cache.stats().disk_items) == (1, 1)
-    assert (folder / "gpuload-format-1").exists()
+    assert (folder / "gpuload-format-2").exists()
 
 
 def test_tails_that_read_whole_volumes_or_run_own_steps_work_from_disk(files, folder, device):
@@ -252,7 +252,7 @@ def test_a_folder_that_is_deleted_during_a_run_is_made_again(files, folder):
     wanted = epochs(dataset)
     shutil.rmtree(folder)
     assert_identical(epochs(dataset), wanted)
-    assert (folder / "gpuload-format-1").exists()
+    assert (folder / "gpuload-format-2").exists()
 
 
 _OWN = """
@@ -342,8 +342,8 @@ def test_a_dataset_survives_pickling_and_torchs_workers(files, folder):
 
 def test_a_newer_format_is_refused(files, folder):
     folder.mkdir()
-    (folder / "gpuload-format-2").touch()
-    with pytest.raises(gpuload.DataError, match="format 2"):
+    (folder / "gpuload-format-3").touch()
+    with pytest.raises(gpuload.DataError, match="format 3"):
         decoded_by(files, scan_head(T), folder)
 
 

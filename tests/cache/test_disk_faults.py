@@ -116,7 +116,7 @@ def test_a_damaged_lmdb_file_is_rebuilt(files, folder, caplog, damage):
     run(files, folder, gpuload.LMDBDataset)
     database = folder / "samples.gpuload.lmdb"
     if damage == "voxel":
-        flip(database, database.read_bytes().index(b"GPULOAD1") + 100_000)
+        flip(database, database.read_bytes().index(b"GPULOAD") + 100_000)
     elif damage == "cut":
         os.truncate(database, database.stat().st_size // 2)
     else:
@@ -213,7 +213,7 @@ def test_nothing_in_a_strangers_folder_is_executed(files, folder, tmp_path):
 def test_the_command_reports_verifies_and_prunes(files, folder, kind):
     run(files, folder, kind)
     info = command("info", folder).output
-    assert "format 1" in info and "4 samples (0 stale)" in info and "LoadImaged + EnsureChannelFirstd" in info
+    assert "format 2" in info and "4 samples (0 stale)" in info and "LoadImaged + EnsureChannelFirstd" in info
     assert command("verify", folder).exit_code == 0
 
     save_nifti(files[0]["label"], volume((3, 3, 3)))

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import mmap
 import os
 import re
-import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuload.cache.claims import Claims
 from gpuload.core.errors import DataError
 from gpuload.primitives.structs import Array
 
-FORMAT = 1
+FORMAT = 2
 _MARKER = "gpuload-format-"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
 _UNFINISHED = re.compile(r"([0-9a-f]{32})\.[0-9a-f]{32}\.part")
@@ -38,64 +36,30 @@ class Reading(NamedTuple):
 
 
 class Listed(NamedTuple):
+    """An entry as a store lists it. `written` is 0 where the store keeps no times."""
+
     key: str
     nbytes: int
+    written: float = 0
 
 
-def format_of(folder: Path) -> int | None:
-    """The version is in a file's name, where no damaged byte can reach it."""
-    versions = [path.name.removeprefix(_MARKER) for path in folder.glob(f"{_MARKER}*")]
-    version = max((int(text) for text in versions if text.isdecimal()), default=None)
-    if version is not None and version > FORMAT:
-        cause = f"this cache has format {version}, and this gpuload reads up to {FORMAT}. Upgrade it."
+def formats_in(folder: Path) -> set[int]:
+    """The formats that were written into a folder. Each is in a file's name, where no damaged byte can reach it."""
+    names = [path.name.removeprefix(_MARKER) for path in folder.glob(f"{_MARKER}*")]
+    formats = {int(name) for name in names if name.isdecimal()}
+    if max(formats, default=0) > FORMAT:
+        cause = f"this cache has format {max(formats)}, and this gpuload reads up to {FORMAT}. Upgrade it."
         raise DataError(cause, folder)
-    return version
+    return formats
 
 
-class Claims:
-    """Says who is building which entry, by locking a byte of one file. A process that dies drops its locks."""
+_claims: dict[tuple[int, Path], Claims] = {}
 
-    _by_folder: dict[tuple[int, Path], Claims] = {}  # noqa: RUF012
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "claims.lock"
-        self._file: int | None = None
-        self._held: set[str] = set()
-        self._guard = threading.Lock()
-
-    @classmethod
-    def of(cls, folder: Path) -> Claims:
-        """One for each process, since closing any descriptor of a file drops all of the process's locks on it."""
-        return cls._by_folder.setdefault((os.getpid(), folder), cls(folder))
-
-    def _lock(self, key: str, operation: int) -> bool:
-        try:
-            if self._file is None:
-                self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            fcntl.lockf(self._file, operation, 1, int(key[:15], 16))
-        except OSError as error:  # where locks do not work, an entry is at worst built twice
-            return self._file is None or error.errno not in (errno.EAGAIN, errno.EACCES)
-        return True
-
-    def take(self, key: str) -> bool:
-        with self._guard:
-            taken = key not in self._held and self._lock(key, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if taken:
-                self._held.add(key)
-            self._close_if_idle()
-            return taken
-
-    def release(self, key: str) -> None:
-        with self._guard:
-            if key in self._held:
-                self._held.remove(key)
-                self._lock(key, fcntl.LOCK_UN)
-                self._close_if_idle()
-
-    def _close_if_idle(self) -> None:
-        if not self._held and self._file is not None:
-            os.close(self._file)
-            self._file = None
+def claims_in(folder: Path) -> Claims:
+    """This process's claims on the entries of a folder."""
+    open_file = partial(os.open, folder / "claims.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    return _claims.setdefault((os.getpid(), folder), Claims(open_file))
 
 
 class Store(ABC):
@@ -106,11 +70,15 @@ class Store(ABC):
 
     def prepare(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        if format_of(self.folder) is None:
+        if FORMAT not in formats_in(self.folder):
             (self.folder / f"{_MARKER}{FORMAT}").touch()
 
     @abstractmethod
     def reading(self, key: str) -> AbstractContextManager[Reading | None]: ...
+
+    def has(self, key: str) -> bool:
+        with self.reading(key) as reading:
+            return reading is not None
 
     @abstractmethod
     def put(self, entries: Sequence[tuple[str, Sequence[Any]]]) -> None:
@@ -142,6 +110,9 @@ class FileStore(Store):
     def path(self, key: str) -> str:
         return f"{self.folder}/entries/{key[:2]}/{key}.entry"
 
+    def has(self, key: str) -> bool:
+        return os.path.exists(self.path(key))
+
     @contextmanager
     def reading(self, key: str) -> Iterator[Reading | None]:
         path, reading = self.path(key), None
@@ -157,7 +128,7 @@ class FileStore(Store):
         yield reading
 
     def put(self, entries: Sequence[tuple[str, Sequence[Any]]]) -> None:
-        """Without fsync: what a power cut leaves behind fails its checksums."""
+        """There is no fsync, since what a power cut leaves behind fails its checksums."""
         for key, pieces in entries:
             path = Path(self.path(key))
             if not path.parent.is_dir():
@@ -175,7 +146,7 @@ class FileStore(Store):
         Path(self.path(key)).unlink(missing_ok=True)
 
     def _files(self) -> Iterator[os.DirEntry[str]]:
-        """Never through a link, so that pruning stays inside the folder."""
+        """No link is followed, so that pruning stays inside the folder."""
         top = self.folder / "entries"
         for shelf in sorted(top.glob("[0-9a-f][0-9a-f]")) if not top.is_symlink() else ():
             if shelf.is_dir() and not shelf.is_symlink():
@@ -186,11 +157,11 @@ class FileStore(Store):
         for file in self._files():
             if _ENTRY.fullmatch(file.name):
                 with suppress(FileNotFoundError):
-                    yield Listed(file.name[:32], file.stat().st_size)
+                    yield Listed(file.name[:32], file.stat().st_size, file.stat().st_mtime)
 
     def abandoned(self) -> Iterator[Path]:
-        """What killed writers left behind."""
-        claims = Claims.of(self.folder)
+        """The files that killed writers left behind."""
+        claims = claims_in(self.folder)
         for file in self._files():
             if (match := _UNFINISHED.fullmatch(file.name)) and claims.take(match[1]):
                 claims.release(match[1])

@@ -8,27 +8,24 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from gpuload.cache.disk import blob
 from gpuload.cache.disk.blob import PASSED, Damaged, Header, Picture
 from gpuload.cache.disk.codec import Unstorable
-from gpuload.cache.disk.store import Claims, Store, format_of
+from gpuload.cache.disk.keys import Keys, Recipe
+from gpuload.cache.disk.store import Store, claims_in
 from gpuload.cache.disk.writer import Encoded, Writer
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Structure, Tier
-from gpuload.cache.fingerprint import Identifier, Identity, digest
+from gpuload.cache.fingerprint import Identifier, Identity, with_texts_replaced
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.sizes import aligned
 from gpuload.core.stages import stage
 from gpuload.primitives.history import as_meta
 from gpuload.primitives.items import Key, unpacked
-from gpuload.primitives.steps import Placed
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Hidden
 from gpuload.primitives.volume import Setting
@@ -36,7 +33,9 @@ from gpuload.primitives.volume import Setting
 log = logging.getLogger("gpuload")
 
 _FORMS = {"dict": dict, "tuple": tuple, "list": list, None: None}
-_KEPT_OPEN, _KEPT_IDENTITIES = 256, 4096
+_KEPT_OPEN = 256
+# An entry has this in place of the number of the GPU that it was built on, since any rank may read it.
+_OWN_GPU = "own GPU"
 
 
 class _StoredImage:
@@ -74,22 +73,6 @@ class _Opened(NamedTuple):
     images: dict[Key, _StoredImage]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What, beside the sample itself, decides an entry (`digest`) and its label index (`index`, if there is one)."""
-
-    digest: str
-    names: list[str]
-    index: str | None
-    index_positions: list[tuple[int, ...]]
-
-    @classmethod
-    def of(cls, head: Sequence[Placed], indexers: Sequence[Placed], settings: object) -> Recipe:
-        index = digest([placed.step.arguments for placed in indexers]) if indexers else None  # type: ignore[attr-defined]
-        steps = digest((list(map(tuple, head)), settings))
-        return cls(steps, [placed.step.name for placed in head], index, [placed.position for placed in indexers])
-
-
 class DiskTier:
     """A sample's label index is an entry of its own, so that a change to the tail leaves the sample's entry alone."""
 
@@ -102,47 +85,37 @@ class DiskTier:
         recipe: Recipe,
         setting: Setting,
     ) -> None:
-        if store.folder.is_dir():
-            format_of(store.folder)
+        self.key = Keys(store, data, identify, recipe)
         self.store, self.writer = store, Writer(store, budget)
         self._data, self._recipe, self._setting = data, recipe, setting
-        # A sample keeps the digest that it had before it was decoded. The rest of its identity is not worth the memory.
-        self._digests = np.zeros(len(data), "S32")
-        self._recent = lru_cache(_KEPT_IDENTITIES)(lambda sample: identify(data[sample]))
+        self._claimed: dict[int, str] = {}
         self._opened: OrderedDict[str, _Opened] = OrderedDict()
         self._distrusted: set[str] = set()
         self._guard = threading.Lock()
-        self._generation = len(list(store.folder.glob(f"outdated/{recipe.digest}.*")))
         # Bytes of each sample's entry and of its index, as far as they have been seen.
         self.sizes = np.zeros((2, len(data)), np.int64)
         # Bytes that each would take in memory, once it has been found complete.
         self.footprints = np.zeros(len(data), np.int64)
 
     def identity(self, sample: int) -> Identity:
-        identity = self._recent(sample)
-        self._digests[sample] = self._digests[sample] or identity.digest
-        return identity._replace(digest=self._digests[sample].decode())
-
-    def key(self, sample: int, of_index: bool = False) -> str:
-        index = self._recipe.index if of_index else ""
-        own = self._digests[sample].decode() or self.identity(sample).digest
-        return xxhash.xxh3_128_hexdigest(f"{self._recipe.digest} {self._generation} {own} {index}".encode())
+        return self.key.identity(sample)
 
     def outdate(self) -> None:
         """Gives up every entry of this head, here and in later runs."""
-        marker = self.store.folder / "outdated" / f"{self._recipe.digest}.{self._generation}"
-        with suppress(OSError):
-            marker.parent.mkdir(exist_ok=True)
-            marker.touch()
-        self._generation += 1
+        self.key.outdate()
         self.sizes[:] = self.footprints[:] = 0
 
     def claim(self, sample: int) -> bool:
-        """False while someone else is building it."""
-        return not self.writer.prepare() or Claims.of(self.store.folder).take(self.key(sample))
+        """Returns False while someone else is building the sample."""
+        key = self.key(sample)
+        if not self.writer.prepare():
+            return True
+        if is_taken := claims_in(self.store.folder).take(key):
+            self._claimed[sample] = key
+        return is_taken
 
     def release(self, sample: int) -> None:
-        Claims.of(self.store.folder).release(self.key(sample))
+        claims_in(self.store.folder).release(self._claimed.pop(sample, ""))
 
     def discard(self, fault: Damaged) -> None:
         with self._guard:
@@ -176,16 +149,28 @@ class DiskTier:
                 self._opened.popitem(last=False)
         return opened
 
-    def has(self, sample: int) -> bool:
-        return self._open(self.key(sample)) is not None
+    def _as_here(self, header: Header, identity: Identity) -> dict[Key, Any]:
+        """An entry's values, with this list's paths and passed values and this rank's GPU in them."""
+        then = header.about.get("paths")
+        moved = dict(zip(then, identity.path_texts(), strict=False)) if then else {}
+        moved, values = {old: new for old, new in moved.items() if old != new}, {}
+        for key, value in header.values.items():
+            if isinstance(value, Picture):
+                traits, meta, place = value.traits, value.meta, value.traits.deliver or ""
+                if place == _OWN_GPU or (place.startswith("cuda:") and place not in self._recipe.other_gpus):
+                    traits = traits._replace(deliver=str(self._setting.device.place))
+                value = value._replace(traits=traits, meta=meta._replace(source=moved.get(meta.source, meta.source)))
+            elif moved:
+                value = with_texts_replaced(value, moved)
+            values[key] = identity.passed.get(key) if value is PASSED else value
+        return values
 
     def look_up(self, sample: int, with_index: bool = True) -> tuple[Entries, bool] | None:
         """The sample, still on disk, and whether it lacks no index."""
         main = self._open(self.key(sample))
         if main is None:
             return None
-        passed = self.identity(sample).passed
-        values = {key: passed.get(key) if value is PASSED else value for key, value in main.header.values.items()}
+        values = self._as_here(main.header, self.identity(sample))
         images = dict(main.images)
         index = self._open(self.key(sample, of_index=True)) if with_index and self._recipe.index else None
         if index is not None and not self._join_index(index, values, images):
@@ -232,8 +217,8 @@ class DiskTier:
         """Queues a slab as the head left it, with `keys`, and the index in the slabs made from it."""
         slabs = [(entries, True) for entries in indexed] + ([] if plain is None else [(plain, False)])
         slabs = slabs if self.writer.is_storing else []
-        claims = [self.key(sample) for sample in claimed]
         jobs = [self._encoder(entries, keys if is_index else None) for entries, is_index in slabs]
+        claims = [self._claimed.pop(sample, "") for sample in claimed]
         places = {
             self.key(sample, is_index): (int(is_index), sample)
             for entries, is_index in slabs
@@ -247,6 +232,8 @@ class DiskTier:
         """Copies the images to the host now; the rest is left to the writer's thread."""
         structure, slab, jobs = entries.structures[0], entries.slabs[0], []
         for row, sample in enumerate(slab.samples.tolist()):
+            if not self.key.is_unchanged(sample):
+                continue
             identity, values, images = self.identity(sample), dict[Key, Any](), []
             for column, (key, traits) in enumerate(zip(structure.keys, structure.traits, strict=True)):
                 if isinstance(key, Hidden) != (indexed_from is not None):
@@ -258,6 +245,8 @@ class DiskTier:
                 if traits is not None:
                     cell, meta = entries.cells[row, column], as_meta(value)
                     meta = meta._replace(source="") if meta.source == f"sample {sample}" else meta
+                    if traits.deliver == str(place := self._setting.device.place) and place.type == "cuda":
+                        traits = traits._replace(deliver=_OWN_GPU)
                     values[name] = picture = Picture(traits, DTYPES[cell[FORMAT]], tuple(cell[EXTENT].tolist()), meta)
                     start = cell[ADDRESS] - slab.memory.data_ptr()
                     size = traits.channels * cell[EXTENT].prod() * picture.format.itemsize
@@ -268,6 +257,8 @@ class DiskTier:
                 "recipe": self._recipe.digest,
                 "steps": self._recipe.names,
                 "files": identity.files,
+                "hash": self.key.source_hash(identity),
+                "paths": identity.path_texts(),
                 "time": time.time(),
                 "is_index": indexed_from is not None,
             }

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 from gpuload.cache.disk.codec import Unstorable
-from gpuload.cache.disk.store import Claims, Store
+from gpuload.cache.disk.eviction import Evictor
+from gpuload.cache.disk.keys import list_all_in
+from gpuload.cache.disk.store import Store, claims_in
 from gpuload.core.sizes import format_size
 from gpuload.core.stages import stage
 
 Encoded = Sequence[tuple[str, Sequence[Any]]]
 
 _THREADS, _MOST_WAITING = 4, 8
-_LOCK_SECONDS = 60
+_LOCK_SECONDS, _RETRY_SECONDS = 60, 10
+USAGE_FILE = "usage.count"
 
 
 class Writer:
@@ -26,6 +29,9 @@ class Writer:
         self._store, self._budget = store, budget
         self.is_storing = True
         self._is_prepared = self._is_counted = False
+        self._evictor = Evictor(store)
+        self._has_listed = False
+        self._next_try = 0.0
         self._start()
 
     def _start(self) -> None:
@@ -44,7 +50,7 @@ class Writer:
             )
 
     def prepare(self) -> bool:
-        """Only once there is something to store, so that a full folder which is read-only draws no warning."""
+        """It is called only once there is something to store, so that a full, read-only folder draws no warning."""
         if self.is_storing and not self._is_prepared:
             try:
                 self._store.prepare()
@@ -71,40 +77,60 @@ class Writer:
     def _write(self, encode: Callable[[], Encoded], claimed: Sequence[str], stored: Callable[[Encoded], None]) -> None:
         try:
             if self.prepare():
-                with stage("disk write"), self._within_budget(encode()) as entries:
-                    self._store.put(entries)
-                stored(entries)
+                with stage("disk write"):
+                    stored(self._put(encode()))
         except OSError as error:
             self._give_up(str(error))
         except Unstorable as error:
             self._give_up(f"the head gives {error}, which cannot be stored without pickle")
         finally:
             for key in claimed:
-                Claims.of(self._store.folder).release(key)
+                claims_in(self._store.folder).release(key)
             self._room.release()
 
-    @contextmanager
-    def _within_budget(self, entries: Encoded) -> Iterator[Encoded]:
-        """The count is in a file, and is locked through the write, so that the cap holds among processes."""
+    def _put(self, entries: Encoded) -> Encoded:
+        """Returns the entries that there was room for."""
         if self._budget is None:
-            yield entries
-            return
+            self._store.put(entries)
+            return entries
+        if time.monotonic() < self._next_try:
+            return []
+        fitting = self._put_within(self._budget, entries)
+        if len(fitting) < len(entries) and not self._has_listed and self._evictor.has_candidates:
+            list_all_in(self._store.folder)  # it may read many files, so it is not done under the folder's lock
+            self._has_listed = True
+        if len(fitting) < len(entries) and self._has_listed:
+            fitting = [*fitting, *self._put_within(self._budget, entries[len(fitting) :])]
+        if len(fitting) < len(entries) and self._evictor.may_free_more_later:
+            self._next_try = time.monotonic() + _RETRY_SECONDS  # each try looks through the whole folder
+        elif len(fitting) < len(entries):
+            size = format_size(self._budget)
+            self._give_up(f"it has reached disk_budget ({size}), and running jobs list the entries that fill it")
+        return fitting
+
+    def _put_within(self, budget: int, entries: Encoded) -> Encoded:
+        """Stores the first entries that fit, after any evictions, and returns them.
+
+        The count of bytes is in a file that is locked through the write, so that the cap holds among processes.
+        """
         from filelock import FileLock
 
-        counter = self._store.folder / "usage.count"
+        counter = self._store.folder / USAGE_FILE
         with FileLock(self._store.folder / "usage.lock", timeout=_LOCK_SECONDS):
             counted = counter.read_text() if self._is_counted and counter.exists() else ""
             used = int(counted) if counted.isdecimal() else sum(entry.nbytes for entry in self._store.listed())
-            fitting = []
-            for key, pieces in entries:
-                if used + (size := sum(map(len, pieces))) <= self._budget:
-                    fitting.append((key, pieces))
-                    used += size
+            count, has_surveyed = 0, False
+            for size in (sum(map(len, pieces)) for _, pieces in entries):
+                if used + size > budget and not has_surveyed and not self._evictor.has_candidates:
+                    stored_now = sum(len(piece) for _, pieces in entries[:count] for piece in pieces)
+                    used, has_surveyed = self._evictor.survey() + stored_now, True
+                if used + size > budget and self._has_listed:
+                    used -= self._evictor.evict(used + size - budget)
+                if used + size > budget:
+                    break
+                used, count = used + size, count + 1
             counter.unlink(missing_ok=True)  # it might be a link
             counter.write_text(str(used))
             self._is_counted = True
-            yield fitting
-        if len(fitting) < len(entries):
-            self._give_up(
-                f"it has reached disk_budget ({format_size(self._budget)}). `gpuload cache prune` makes room."
-            )
+            self._store.put(entries[:count])
+        return entries[:count]
