@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import weakref
+from concurrent.futures import Future
 from typing import Protocol
 
 from gpuload.backend import Device
@@ -66,7 +67,7 @@ class AutoVramBudget(TierBudget):
         self._device, self._ceiling = device, ceiling
         self._next_update = 0.0
         self._others_peak = self._last_peak = 0
-        self._trimming: threading.Thread | None = None
+        self._trimming: Future[None] | None = None
 
     @property
     def expected_limit(self) -> int:
@@ -74,7 +75,7 @@ class AutoVramBudget(TierBudget):
 
     def update(self) -> None:
         # Until a trim has ended, the memory that the caches gave up would look like the model's.
-        if time.monotonic() < self._next_update or (self._trimming and self._trimming.is_alive()):
+        if time.monotonic() < self._next_update or (self._trimming and not self._trimming.done()):
             return
         memory, used = self._device.memory(), self.used
         # The peak includes what the caches held when it was reached, which is known only if that was since last time.
@@ -88,9 +89,8 @@ class AutoVramBudget(TierBudget):
                 user.rebalance()
         self.limit = min(self.limit, limit)
         self._last_peak = self._device.memory().peak
-        if limit < used:  # a trim waits for the whole device, which the training loop must not
-            self._trimming = threading.Thread(target=self._device.synchronize_and_trim, name="gpuload-trim")
-            self._trimming.start()
+        if limit < used:
+            self._trimming = self._device.trim_later()
 
 
 _default_host = TierBudget(Tier.HOST, 0)

@@ -19,6 +19,7 @@ from gpuload.core.draws import derive
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.memory import is_on_local_disk, ram
 from gpuload.core.options import Options
+from gpuload.core.own_code import inside_own_code
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Sample
@@ -36,7 +37,6 @@ from gpuload.primitives.structs import Array
 from gpuload.primitives.tags import tags_in
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Rows, Scope, Setting
-from gpuload.transforms.own import OneAtATime
 
 # Small samples go through the head together, until they come to this many bytes.
 SLAB_BYTES, MOST_PER_SLAB = 8 << 20, 1024
@@ -50,11 +50,6 @@ def _value_bytes(entries: Entries) -> int:
     """The bytes of the first sample's values that are no images, which stand for those of the others."""
     values = zip(entries.values[0], entries.structures[0].traits, strict=True)
     return bytes_in([value for value, traits in values if traits is None])
-
-
-def may_wait() -> bool:
-    """A thread may not wait inside a step of the user's, since the other threads may be waiting for that step."""
-    return not OneAtATime.lock._is_owned()  # type: ignore[attr-defined]
 
 
 def missing_files(data: Sequence[Any], samples: Array, split: Split) -> dict[int, list[str]]:
@@ -112,7 +107,7 @@ class Builder:
         """Waits until there is memory for work on samples of `size` bytes. One thread may always work."""
         need = _COPIES * max(size, SLAB_BYTES)
         with self._turns:
-            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room() or not may_wait())
+            self._turns.wait_for(lambda: not self._busy or self._busy + need <= self._room() or inside_own_code())
             self._busy += need
             self.working_bytes = max(self.working_bytes, self._busy)
         try:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.cache.builder import SLAB_BYTES, Builder, may_wait
+from gpuload.cache.builder import SLAB_BYTES, Builder
 from gpuload.cache.disk.blob import Damaged
 from gpuload.cache.disk.keys import Recipe
 from gpuload.cache.disk.tier import DiskTier
@@ -22,6 +22,7 @@ from gpuload.cache.memory_cache import MemoryCache
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
 from gpuload.core.options import Options
+from gpuload.core.own_code import inside_own_code
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.output import samples_of
 from gpuload.primitives.steps import grouped
@@ -143,7 +144,7 @@ class DiskCache:
                 return
             if self._built_here[sample] or (found := self.disk.look_up(sample, with_index=False)) is None:
                 continue
-            if self._revalidating.acquire(blocking=may_wait()):
+            if self._revalidating.acquire(blocking=not inside_own_code()):
                 try:
                     self._needs_revalidation = self._needs_revalidation and not self._compare(found[0], sample)
                 finally:

@@ -122,6 +122,8 @@ class _Digest:
         elif isinstance(value, Mapping):
             self._each(value.items())
         elif isinstance(value, OwnStep | Marked):
+            if isinstance(value, Marked) and value.version is not None:
+                self.text("version", value.version)
             self.add(value.function)
         elif isinstance(value, Step) and type(value).__module__.startswith("gpuload."):
             self._step(value)

@@ -148,7 +148,7 @@ class MemoryTiers:
             return Segment(tier, rounded_up(size, mmap.PAGESIZE), device.allocate_pinned)
         to_come = size * self.expected_samples // count - self.held[tier]
         largest = largest_vram_segment(budget.limit, budget.used + value_bytes)
-        return Segment(tier, min(vram_segment_size(size, to_come), largest), device.allocate_cache)
+        return Segment(tier, min(vram_segment_size(size, to_come), largest), device.allocate_segment)
 
     def keep(self, tier: Tier, entries: Entries, first: int, end: int, enter: Callable[[Entries], bool]) -> None:
         """Copies rows of one slab into `tier` until it is full. `enter` takes each new slab, or returns False."""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gpuload.backend import get_device
-from gpuload.cache.builder import MOST_PER_SLAB, SLAB_BYTES, Builder, may_wait, missing_files, missing_files_error
+from gpuload.cache.builder import MOST_PER_SLAB, SLAB_BYTES, Builder, missing_files, missing_files_error
 from gpuload.cache.disk.blob import Damaged
 from gpuload.cache.disk_cache import DiskCache, Fetched, Found
 from gpuload.cache.entries import Entries, Tier
@@ -26,6 +26,7 @@ from gpuload.cache.object_sizes import ValueSizes
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.memory import cores
 from gpuload.core.options import Options
+from gpuload.core.own_code import inside_own_code
 from gpuload.core.stages import stage
 from gpuload.plan import Split
 from gpuload.primitives.items import unpacked
@@ -134,7 +135,7 @@ class Tiers:
 
     def _fetch_through(self, disk_cache: DiskCache, waiting: list[int], fetched: Fetched, is_patient: bool) -> None:
         """Builds only what it can claim, so that processes which share a folder share the work."""
-        deadline = time.monotonic() + (_PATIENCE_SECONDS if may_wait() else 0)
+        deadline = time.monotonic() + (0 if inside_own_code() else _PATIENCE_SECONDS)
         while waiting := self._from_disk(disk_cache, waiting, fetched):
             claims = {sample for sample in waiting if disk_cache.disk.claim(sample)}
             mine = waiting if time.monotonic() > deadline else [sample for sample in waiting if sample in claims]
