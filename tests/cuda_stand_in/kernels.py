@@ -15,9 +15,16 @@ Triple = tuple[int, int, int]
 
 _HERE = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
-# GCC then calls a function of runtime.cpp before each load and store, and links no library for that.
+# GCC then calls a function of runtime.cpp before each load and store, and links no library for that. Hidden symbols
+# keep two kernels from sharing their shared memory.
 _CHECKING = (
-    *("-O1", "-fno-plt", "-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"),
+    *(
+        "-O1",
+        "-fno-plt",
+        "-fvisibility=hidden",
+        "-fsanitize=kernel-address",
+        "--param=asan-instrumentation-with-call-threshold=0",
+    ),
     *("--param=asan-stack=0", "--param=asan-globals=0"),
 )
 _STRAYS = {1: "reads {:#x}, outside any allocation", 2: "writes {:#x}, outside any allocation", 3: "misaligns {:#x}"}
@@ -56,7 +63,7 @@ def forbid(start: int) -> None:
 class Compiled:
     def __init__(self, code: str, name: str) -> None:
         self._runtime = _runtime()
-        entry = f'\nextern "C" const stand_in::Entry entry = stand_in::entry_of<{name}>({name});\n'
+        entry = f"\nSTAND_IN_EXPORT({name})\n"
         self._library = build((_HERE / "prelude.h").read_text() + code + entry, (*_FLAGS, *_CHECKING))
         self._entry = ctypes.c_int64.in_dll(self._library, "entry")  # its first field counts the parameters
         SOURCES.add(code)

@@ -61,3 +61,5 @@ template <auto kernel, class... P> constexpr Entry entry_of(void (*)(P...)) {
   return {sizeof...(P), Caller<kernel, P...>::call, __ehdr_start, _end};
 }
 }
+#define STAND_IN_EXPORT(kernel) \
+  extern "C" __attribute__((visibility("default"))) const stand_in::Entry entry = stand_in::entry_of<kernel>(kernel);

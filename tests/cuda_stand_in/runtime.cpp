@@ -142,7 +142,11 @@ Word stand_in_shuffle(Word bits, int lane, int offset, int flip) {
   return bits;
 }
 
-void allow(Word start, Word end) { allocations[start] = {start, end}; }
+// What overlaps has been freed, even if Python has not said so yet.
+void allow(Word start, Word end) {
+  allocations.erase(allocations.lower_bound(start), allocations.lower_bound(end));
+  allocations[start] = {start, end};
+}
 void forbid(Word start) { allocations.erase(start); }
 
 // Takes the grid, the block and the kernel's arguments. Gives the kind of stray access, its address, a count, and for

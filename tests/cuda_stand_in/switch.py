@@ -39,10 +39,13 @@ def _run_watched_thread(thread: threading.Thread) -> None:
 def _let_torch_list_its_functions() -> None:
     """torch makes these tables once, and they must hold its own functions, not the stand-in's."""
     from torch._dynamo import trace_rules
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
     from torch.utils._device import _device_constructors
 
-    for table in (_device_constructors, trace_rules.get_torch_obj_rule_map, trace_rules.get_tensor_method):
-        table()
+    _device_constructors()
+    trace_rules.get_torch_obj_rule_map()
+    trace_rules.get_tensor_method()
+    TorchInGraphFunctionVariable._get_handlers()
 
 
 @contextmanager
