@@ -10,15 +10,16 @@ from functools import cache
 import numpy as np
 import torch
 
+from gpuload.primitives.bricks import Packing
 from gpuload.primitives.history import Start
 from gpuload.primitives.items import Form, Key
-from gpuload.primitives.source import Source, row_major
-from gpuload.primitives.structs import Array, Pointer, i64, spread
+from gpuload.primitives.source import ITEM_SIZES, Source, row_major
+from gpuload.primitives.structs import Array, Mask, Pointer, compact, i64, spread
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Scope, Traits, Volume
 
-# The numbers that `Entries.cells` holds of each image; its extent takes the last three.
-ADDRESS, FORMAT, EXTENT, CELL = 0, 1, slice(2, 5), 5
+# The numbers that `Entries.cells` holds of each image. PACKED_BYTES and the PALETTE's length are 0 for a plain one.
+ADDRESS, FORMAT, EXTENT, PACKED_BYTES, PALETTE, CELL = 0, 1, slice(2, 5), 5, 6, 7
 
 
 class Tier(IntEnum):
@@ -82,11 +83,16 @@ class Entries:
 
     @classmethod
     def joined(cls, parts: Sequence[Entries]) -> Entries:
-        """Of parts that have one structure."""
+        """The samples of `parts`, which must have one structure."""
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.tiers)
+
+    @property
+    def is_packed(self) -> Mask:
+        """For each sample, whether its images are in the packed form."""
+        return np.asarray(self.cells[:, :, PACKED_BYTES].any(axis=1))
 
     def take(self, rows: Array) -> Entries:
         return Entries(*(column.take(rows, axis=0) for column in vars(self).values()))
@@ -98,6 +104,7 @@ class Entries:
             wider.put(np.arange(len(self)), self)
             vars(self).update(vars(wider))
         self.structures[rows], self.tiers[rows], self.slabs[rows] = other.structures, other.tiers, other.slabs
+        self.cells[rows, keys:] = 0
         self.cells[rows, :keys], self.values[rows, :keys], self.stored[rows, :keys] = (
             other.cells,
             other.values,
@@ -120,6 +127,9 @@ class Entries:
                 if (extent == extent[:, :1]).all():
                     extent = spread(extent[:, :1], extent.shape)
                 stored = self.stored[:, index] if on_disk else None
+                packed, packing = cells[PACKED_BYTES] > 0, None
+                if packed.any():
+                    packing = Packing.of(compact(extent), traits.channels, ITEM_SIZES[cells[FORMAT]], cells[PALETTE])
                 source = Source(
                     data,
                     row_major(extent),
@@ -129,6 +139,8 @@ class Entries:
                     owners=owners,
                     in_host=in_host,
                     stored=stored,
+                    packed=None if packing is None else packed,
+                    packing=packing,
                 )
                 values[key] = Volume(scope, source, traits, extent, Start(self.values[:, index]), key)  # type: ignore[arg-type]
         return Trace(scope, structure.form, values)

@@ -1,123 +1,162 @@
-"""The end of the head: checks its results, and writes them into one slab as narrowly as loses nothing."""
+"""Turns a slab of plain samples into a slab of packed ones (see primitives/bricks.py), in two launches."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Slab, Structure, Tier
-from gpuload.core.dtypes import DTYPES, WIDE
-from gpuload.core.sizes import aligned
-from gpuload.primitives import pointwise
-from gpuload.primitives.history import Provenance
-from gpuload.primitives.items import Key, column, is_image
-from gpuload.primitives.reduce import audit, require_finite
-from gpuload.primitives.source import ITEM_SIZES, Source, row_major
-from gpuload.primitives.steps import Step
-from gpuload.primitives.structs import Array, Buffer, Pointer, i64
-from gpuload.primitives.trace import Hidden, Trace
-from gpuload.primitives.volume import Volume
+from gpuload.backend import Device
+from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, PACKED_BYTES, PALETTE, Entries, Slab
+from gpuload.cache.slabs import CheckResults as CheckResults
+from gpuload.cache.slabs import write_slab as pack  # noqa: F401
+from gpuload.core.dtypes import DTYPES
+from gpuload.primitives.bricks import ENTRY, KEY_BYTES, OFFSET_SHIFT, PALETTE_SHIFT, WIDTH_SHIFT, Packing, bit_length
+from gpuload.primitives.program import Program
+from gpuload.primitives.source import ITEM_SIZES, kinds_of
+from gpuload.primitives.structs import Array, Buffer, Pointer, Struct, i32, i64, u32
+
+_LONGEST_PALETTE = 1 << 16  # for each plane: any function of 16-bit numbers fits
+_MAY_HAVE_PALETTE = np.array([dtype.is_floating_point and dtype.itemsize <= KEY_BYTES for dtype in DTYPES])
+_MOST_BRICKS_PER_LINE = 1 << 14  # so that the largest image makes few enough lines for a grid
+_SIGN = 1 << 31
 
 
-def _formats_key(key: Key) -> Hidden:
-    return Hidden((), f"formats of {key!r}")
+def _starts(sizes: Array) -> Array:
+    """Where each of `sizes` starts if they lie back to back, and where the last one ends."""
+    return np.append(0, np.cumsum(sizes))
 
 
-@dataclass(frozen=True)
-class CheckResults(Step):
-    """Makes every image a checked volume, and chooses its format.
-
-    `guarded` are the keys that may hold no NaN (None for all); if it `defers_nan_check`, they are only marked.
-    The `indexed` keys will be read in row-major order, for the centres of crops.
-    """
-
-    guarded: frozenset[Key] | None
-    defers_nan_check: bool
-    takes_arrays: bool
-    as_float16: bool
-    indexed: frozenset[Key]
-
-    @property
-    def name(self) -> str:
-        return "check and pack"
-
-    def lower(self, trace: Trace) -> None:
-        scope = trace.scope
-        scope.setting = replace(scope.setting, guards_values=False)
-        for key, value in list(trace.values.items()):
-            has_geometry = key in trace.known and all(trace.known[key])  # which only a volume keeps in the cache
-            if isinstance(value, Volume) or ((self.takes_arrays or has_geometry) and all(map(is_image, value))):
-                trace[key], trace[_formats_key(key)] = self._checked(trace.raw(key))
-
-    def _checked(self, volume: Volume) -> tuple[Volume, Array]:
-        transposed = volume.fastest is not None and (volume.fastest != 2).any()
-        # A cheap expression is evaluated again to be packed. A wide one would lose digits on its way to a narrow type.
-        is_worth_storing = volume.node.costly or volume.dtype in WIDE or volume.key in self.indexed
-        if is_worth_storing and (transposed or not isinstance(volume.node, Source)):
-            volume = volume.stored(row_major_order=True).but(deliver=volume.traits.deliver)
-        formats = np.full(volume.scope.count, DTYPES.index(volume.dtype))
-        if volume.dtype.itemsize == 1:
-            return volume.but(may_have_nan=False), formats
-        found = audit(volume)
-        guarded = self.guarded is None or volume.key in self.guarded
-        if guarded and not self.defers_nan_check:
-            require_finite(volume, found.not_finite)
-        if self.as_float16 and volume.dtype in (torch.float32, torch.float64):
-            formats[:] = DTYPES.index(torch.float16)
-        for narrow in (torch.int16, torch.uint8):
-            fits = (
-                (found.fractional == 0)
-                & (found.low >= torch.iinfo(narrow).min)
-                & (found.high <= torch.iinfo(narrow).max)
-            )
-            if narrow.itemsize < volume.dtype.itemsize:
-                formats[fits] = DTYPES.index(narrow)
-        halved = (formats == DTYPES.index(torch.float16)) & (volume.dtype != torch.float16)
-        if halved.any():
-            largest = np.maximum(-found.low, found.high)
-            with volume.scope.only(halved):
-                volume.require(
-                    (largest <= torch.finfo(torch.float16).max) | np.isinf(largest),
-                    lambda row: f"its value {largest[row]:g} would overflow cache_dtype='float16'. Scale it first.",
-                )
-                volume = pointwise.cast(volume, torch.float16).but(deliver=volume.traits.deliver)
-        return volume.but(may_have_nan=guarded and bool(found.not_finite.any())), formats
+def _into(memory: torch.Tensor, offsets: Array) -> Pointer:
+    return Pointer(Buffer([len(memory)], memory.dtype, memory), offsets, i64(1))
 
 
-def pack(trace: Trace) -> Entries:
-    scope = trace.scope
-    chosen: dict[Key, Array] = {}
-    for key, value in list(trace.values.items()):
-        if isinstance(value, Volume):
-            present = value.node.formats if isinstance(value.node, Source) else DTYPES.index(value.dtype)
-            chosen[key] = trace.values.pop(_formats_key(key), np.broadcast_to(present, scope.count))  # type: ignore[assignment]
-    volumes = {key: value for key, value in trace.values.items() if isinstance(value, Volume)}
-    sizes = np.zeros((scope.count, len(volumes) + 1), np.int64)
-    for index, (key, volume) in enumerate(volumes.items()):
-        sizes[:, index] = aligned(volume.voxels * ITEM_SIZES[chosen[key]])
-    offsets = sizes.cumsum().reshape(sizes.shape) - sizes
-    bounds = np.append(0, offsets[:, -1])
-    memory = scope.setting.device.allocate_cache(max(int(bounds[-1]), 1))
+class _Directories(NamedTuple):
+    """All images' entries and palettes, back to back. `places` lies like the hash tables."""
 
-    entries, keys = Entries.blank(scope.count, len(trace.values)), tuple(trace.values)
-    for index, key in enumerate(keys):
-        if key not in volumes:
-            entries.values[:, index] = trace.values[key]
-            continue
-        volume, offset = volumes[key], offsets[:, list(volumes).index(key)]
-        out = Pointer(Buffer([len(memory)], torch.uint8, memory), offset, i64(1))
-        formats = np.unique(chosen[key])
-        for stored_as in formats:
-            with scope.only(None if len(formats) == 1 else chosen[key] == stored_as):
-                scope.launch(*volume.sink(out, row_major(volume.extent), DTYPES[stored_as]), volume.voxels)
-        cells = entries.cells[:, index]
-        cells[:, ADDRESS], cells[:, FORMAT], cells[:, EXTENT] = memory.data_ptr() + offset, chosen[key], volume.extent.T
-        entries.values[:, index] = column(Provenance(volume.history, row) for row in range(scope.count))
-    if steps := frozenset().union(*(volume.steps for volume in volumes.values())):
-        scope.program.note("store", steps)
-    traits = tuple(volumes[key].traits if key in volumes else None for key in keys)
-    entries.structures[:], entries.tiers[:] = Structure.of(trace.form, keys, traits), Tier.FRESH
-    entries.slabs[:] = Slab(memory, scope.rows.sample, bounds)
-    return entries
+    packing: Packing
+    nbytes: Array
+    entries: Array
+    palettes: Array
+    places: Array
+
+
+class _Images:
+    """Every image of a slab, as the rows of a launch that has a run for each brick."""
+
+    def __init__(self, cells: Array, channels: Array, device: Device) -> None:
+        self._device, formats, extent = device, cells[FORMAT], cells[EXTENT]
+        self._packing = packing = Packing.of(extent, channels, ITEM_SIZES[formats], np.zeros_like(formats))
+        self._bricks = _starts(packing.bricks)
+        kinds, kind = kinds_of(formats)
+        data = Pointer(None, cells[ADDRESS], i64(0))
+        self._plain = Struct("PlainBricks", kinds, data=data, kind=kind, grid=packing.grid())
+
+        # Each plane has a hash table of its keys that is at most half full. A longer palette would not pay.
+        self._limit = np.minimum(_LONGEST_PALETTE, extent.prod(axis=0) // 4) * _MAY_HAVE_PALETTE[formats]
+        self._shift = bit_length(np.maximum(self._limit, 1) - 1) + 1
+        self._image_of_plane = np.repeat(np.arange(len(formats)), packing.planes)
+        self._planes = _starts(packing.planes)
+        self._tables = _starts((1 << self._shift)[self._image_of_plane] + 1)
+        self._slots = device.empty(int(self._tables[-1]), torch.int32).zero_()
+
+    def _key_tables(self, memory: torch.Tensor) -> Struct:
+        data = _into(memory, KEY_BYTES * self._tables[self._planes[:-1]])
+        return Struct("KeyTables", shift=u32(self._shift), limit=u32(self._limit), data=data)
+
+    def _launch(self, name: str, **fields: Array | Struct | Pointer) -> None:
+        count = self._packing.bricks
+        shape = np.stack([-(-count // _MOST_BRICKS_PER_LINE), np.minimum(count, _MOST_BRICKS_PER_LINE), count * 0 + 1])
+        sink = Struct(name, shape=i32(shape), count=i32(count), **fields)
+        voxels = self._packing.planes * self._packing.size.prod(axis=0)
+        Program(self._device, immediate=True).add("sweep", sink, np.zeros_like(count), shape, voxels, None)
+
+    def measure(self) -> _Directories:
+        """Finds the range of each brick and the keys of each plane, and lays the packed images out by them."""
+        found = self._device.empty(3 * int(self._bricks[-1]), torch.int32)
+        out = _into(found, 3 * found.itemsize * self._bricks[:-1])
+        self._launch("MeasureBricks", inner=self._plain, tables=self._key_tables(self._slots), out=out)
+        return self._lay_out(*found.cpu().numpy().reshape(-1, 3).T, self._slots.cpu().numpy().view(np.uint32))
+
+    def _distinct_keys(self, slots: Array) -> tuple[Array, Array]:
+        """Returns the sorted keys of the planes that have few, as plane << 32 | key + 2^31, and their slots."""
+        ends = self._tables[1:] - 1
+        is_key = np.repeat(slots[ends] <= self._limit[self._image_of_plane], np.diff(self._tables)) & (slots != 0)
+        is_key[ends] = False
+        used = np.flatnonzero(is_key)
+        keys = (ends.searchsorted(used) << 32) + slots[used]
+        order = keys.argsort()
+        return keys[order], used[order]
+
+    def _lay_out(self, low: Array, high: Array, voxels: Array, slots: Array) -> _Directories:
+        packing, planes = self._packing, len(self._image_of_plane)
+        entries = low.view(np.uint32).astype(ENTRY)
+        varied = np.flatnonzero(low != high)  # the other bricks are done
+        plane = _starts(packing.counts.prod(axis=0)[self._image_of_plane])[1:].searchsorted(varied, side="right")
+        image, ends, voxels = (
+            self._image_of_plane[plane],
+            np.array([low[varied], high[varied]], np.int64),
+            voxels[varied],
+        )
+        width = bit_length(ends[1] - ends[0])
+
+        # A plane gets a palette where that saves more than it takes.
+        keys, used = self._distinct_keys(slots)
+        lengths = np.bincount(keys >> 32, minlength=planes)
+        ranks = keys.searchsorted((plane << 32) + _SIGN + ends) if len(keys) else ends
+        narrow = bit_length(ranks[1] - ranks[0])
+        pays = (lengths > 0) & (np.bincount(plane, (width - narrow) * voxels, planes) > 8 * KEY_BYTES * lengths)
+        packing = packing._replace(palette=np.add.reduceat(lengths * pays, self._planes[:-1]))
+        kept, coded = pays[keys >> 32], pays[plane]
+        place = kept.cumsum() - 1 - _starts(packing.palette)[self._image_of_plane[keys >> 32]]
+        places = np.zeros(len(slots), np.int32)
+        places[used] = place
+        entries[varied[coded]] = place[ranks[0, coded]]
+        width[coded] = narrow[coded]
+
+        before = _starts(-(-width * voxels // (8 * packing.unit[image])))  # in units
+        firsts = before[varied.searchsorted(self._bricks)]
+        offsets = before[:-1] + (packing.codes // packing.unit - firsts[:-1])[image]
+        entries[varied] |= width << WIDTH_SHIFT | coded * (1 << PALETTE_SHIFT) | offsets << OFFSET_SHIFT
+        nbytes = packing.codes + (np.diff(firsts) + 1) * packing.unit
+        return _Directories(packing, nbytes, entries, (keys[kept] - _SIGN).astype(np.int32), places)
+
+    def write(self, laid_out: _Directories, out: Pointer) -> None:
+        packing = laid_out.packing
+        arrays = laid_out.places, laid_out.entries, np.append(laid_out.palettes, np.int32(0))
+        places, entries, palettes = (self._device.upload(torch.from_numpy(array)) for array in arrays)
+        self._launch(
+            "WriteBricks",
+            palette_length=i32(packing.palette),
+            directory=u32(packing.directory),
+            unit=u32(packing.unit),
+            inner=self._plain,
+            tables=self._key_tables(self._slots),
+            places=self._key_tables(places),
+            entries=_into(entries, ENTRY.itemsize * self._bricks[:-1]),
+            palette=_into(palettes, KEY_BYTES * _starts(packing.palette)[:-1]),
+            out=out,
+        )
+
+
+def pack_slab(entries: Entries, device: Device) -> Entries:
+    """The samples of one slab in memory, packed into a new slab on the device. It waits for the current stream."""
+    traits = entries.structures[0].traits
+    columns = [column for column, image in enumerate(traits) if image is not None]
+    if not columns or entries.is_packed.all():
+        return entries
+    cells = entries.cells[:, columns].reshape(len(entries) * len(columns), -1).T.copy()
+    images = _Images(cells, np.tile([image.channels for image in traits if image is not None], len(entries)), device)
+    laid_out = images.measure()
+    bounds = _starts(laid_out.nbytes)
+    memory = device.allocate_cache(int(bounds[-1])).zero_()  # the gaps go to disk too
+    images.write(laid_out, _into(memory, bounds[:-1]))
+    device.synchronize_stream()
+
+    cells[ADDRESS], cells[PALETTE] = memory.data_ptr() + bounds[:-1], laid_out.packing.palette
+    cells[PACKED_BYTES] = laid_out.nbytes
+    packed = entries.take(np.arange(len(entries)))
+    packed.cells[:, columns] = cells.T.reshape(len(entries), len(columns), -1)
+    packed.slabs[:] = Slab(memory, entries.slabs[0].samples, bounds[:: len(columns)])
+    return packed

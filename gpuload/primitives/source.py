@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gpuload.core.dtypes import DTYPES, FORMATS
-from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take
+from gpuload.primitives.bricks import Packing
+from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i32, i64, take, u32
 
 ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
 EYE = np.eye(3, dtype=np.int64)[..., None]
 _ZERO = np.zeros((3, 1), np.int64)
 _IS_CHANNEL = np.arange(4)[:, None] == 0
 _LONGEST_LINE = 1 << 30  # kernels count along an axis in an int
+_SPARE_LANES = 3  # a GPU thread also evaluates the lanes of its run that lie beyond the line
+_TAPS_AROUND = 2.5  # the two of a cubic, and room for rounding
 
 
 def product(a: Array, b: Array) -> Array:
@@ -46,12 +49,12 @@ class View:
     def take(self, rows: Array) -> View:
         return View(take(self.origin, rows), None if self.matrix is None else take(self.matrix, rows))
 
-    def box(self, extent: Array) -> tuple[Array, Array]:
-        """The start and size of what a view of `extent` reads."""
+    def box(self, extent: Array) -> Box:
+        """What a view of `extent` reads."""
         if self.matrix is None:
-            return np.broadcast_to(self.origin, extent.shape), extent
+            return Box(np.broadcast_to(self.origin, extent.shape), extent)
         reach = product(self.matrix, extent[:, None] - 1)[:, 0]
-        return self.origin + np.minimum(reach, 0), np.abs(reach) + 1
+        return Box(self.origin + np.minimum(reach, 0), np.abs(reach) + 1)
 
     def as_affine(self) -> Array:
         """(3, 4, rows)."""
@@ -62,11 +65,11 @@ class View:
         return affine
 
 
-class Stored(Protocol):
-    """Voxels that are not in memory."""
+class Box(NamedTuple):
+    """`start` and `size` are (3, rows)."""
 
-    def read(self, start: tuple[int, ...], into: Array) -> None:
-        """Fills `into`, bytes of shape (channels, x, y, z, item size), from the box at `start`."""
+    start: Array
+    size: Array
 
 
 def row_major(extent: Array) -> Array:
@@ -76,12 +79,23 @@ def row_major(extent: Array) -> Array:
     return np.array([extent[0] * plane, plane, extent[2], np.ones(len(plane), plane.dtype)])
 
 
+def kinds_of(formats: Array) -> tuple[str, Array]:
+    """The C++ list of the formats that rows have, and each row's place in it."""
+    [present] = np.bincount(formats).nonzero()
+    kinds = ", ".join(FORMATS[DTYPES[index]] for index in present.tolist())
+    return f"Formats<{kinds}>", i32(present.searchsorted(formats) if len(present) > 1 else 0)
+
+
 @dataclass(frozen=True)
 class Source:
     """`extent` voxels, seen through `view`, of arrays at `data` with `strides` in elements.
 
-    `formats` indexes DTYPES. Rows that are `in_host` lie in memory that a GPU should not read at random, and rows
-    with a `stored` object are on disk; both are staged before a launch. `owners` keeps plain addresses alive.
+    `formats` indexes DTYPES, and `owners` keeps plain addresses alive. Rows that are `packed` have a `packing` in
+    place of strides. Rows that are `in_host` lie in memory that a GPU should not read at random, and rows with a
+    `stored` object are on disk; both are staged before a launch.
+
+    Where a kernel fetches voxels in any order, `gathered` marks the rows that it reads, and `reach` is the box of the
+    array that it can touch, if that is known to be less than the view.
     """
 
     data: Pointer
@@ -93,8 +107,17 @@ class Source:
     owners: tuple[torch.Tensor, ...] = ()
     in_host: Mask | None = None
     stored: Array | None = None
+    packed: Mask | None = None
+    packing: Packing | None = None
+    gathered: Mask | None = None
+    reach: Box | None = None
 
     costly = False
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether kernels can read every row where it lies, by its strides."""
+        return self.in_host is None and self.stored is None and self.packed is None
 
     def viewed(self, view: View, extent: Array) -> Source:
         return replace(self, view=self.view.then(view), extent=extent)
@@ -102,9 +125,13 @@ class Source:
     def take(self, rows: Array) -> Source:
         per_row: dict[str, Any] = {
             name: take(values, rows)
-            for name in ("strides", "formats", "in_host", "stored")
+            for name in ("strides", "formats", "in_host", "stored", "packed", "gathered")
             if (values := getattr(self, name)) is not None
         }
+        if self.packing is not None:
+            per_row["packing"] = self.packing.take(rows)
+        if self.reach is not None:
+            per_row["reach"] = Box(*(take(values, rows) for values in self.reach))
         return replace(
             self, data=self.data.take(rows), view=self.view.take(rows), extent=self.extent[:, rows], **per_row
         )
@@ -120,11 +147,23 @@ class Source:
         return Pointer(self.data.buffer, offset, self.data.relative), strides
 
     def struct(self) -> Struct:
-        data, strides = self.folded()
-        [present] = np.bincount(self.formats).nonzero()
-        kinds = ", ".join(FORMATS[DTYPES[index]] for index in present.tolist())
-        kind = i32(present.searchsorted(self.formats) if len(present) > 1 else 0)
-        return Struct("Source", f"Formats<{kinds}>", data=data, strides=i64(strides), kind=kind)
+        kinds, kind = kinds_of(self.formats)
+        if self.packed is None or self.packing is None:
+            data, strides = self.folded()
+            return Struct("Source", kinds, data=data, strides=i64(strides), kind=kind)
+        packing = self.packing
+        layout = {
+            "directory": packing.directory,
+            "unit": packing.unit,
+            "last_in_palette": np.maximum(packing.palette - 1, 0),
+        }
+        numbers = {name: u32(values) for name, values in layout.items()}
+        bricks = _remapped(
+            Struct("Bricks", kinds, data=self.data, **numbers, kind=kind, grid=packing.grid()), self.view
+        )
+        if self.packed.all():
+            return bricks
+        return Struct("Choice", on=i32(self.packed), chosen=bricks, otherwise=replace(self, packed=None).struct())
 
 
 Node = Source | Struct
@@ -147,13 +186,40 @@ def viewed(node: Node, view: View, extent: Array) -> Node:
         return node.but(inner=viewed(node["inner"], view, extent))
     if node.name == "Remap":
         view, node = View(node["origin"], node["matrix"]).then(view), node["inner"]
+    return _remapped(node, view)
+
+
+def _remapped(node: Struct, view: View) -> Struct:
     return Struct("Remap", origin=i32(view.origin), matrix=i32(EYE if view.matrix is None else view.matrix), inner=node)
+
+
+def reach_of_warp(matrix: Array, shape: Array, extent: Array, is_clamped: bool) -> Box:
+    """The box of `extent` that a warp by `matrix` (3, 4, rows) can read for an output of `shape`.
+
+    Positions outside read the nearest edge if it `is_clamped`, and else any voxel along that axis.
+    """
+    ends = matrix[:, :3] * -_SPARE_LANES, matrix[:, :3] * (shape - 1 + _SPARE_LANES)
+    low = np.minimum(*ends).sum(axis=1) + matrix[:, 3] - _TAPS_AROUND
+    high = np.maximum(*ends).sum(axis=1) + matrix[:, 3] + _TAPS_AROUND
+    is_known = np.isfinite(low + high) & (is_clamped | (low >= 0) & (high < extent))
+    first = np.where(is_known, low, 0).clip(0, extent - 1).astype(np.int64)
+    return Box(first, np.where(is_known, high, np.inf).clip(0, extent - 1).astype(np.int64) + 1 - first)
+
+
+def gathered(node: Node, rows: Mask | None, box: Box | None = None) -> Node:
+    """Tells the source below `node` that a kernel will fetch its voxels in any order, in `rows` and within `box`."""
+    if isinstance(node, Struct):
+        return node.but(inner=gathered(node["inner"], rows, box))
+    reach = None if box is None else node.view.then(View(box.start)).box(np.broadcast_to(box.size, node.extent.shape))
+    return replace(node, gathered=np.ones(1, bool) if rows is None else rows, reach=reach)
 
 
 def as_one_line(node: Node) -> tuple[Node, Array] | None:
     """With its extent, if the voxels lie back to back and their positions do not matter. Long runs are quicker."""
     source = source_below(node)
-    if source is None or source.stored is not None or source.view.matrix is not None or source.view.origin.any():
+    if source is None or source.stored is not None or source.packed is not None:
+        return None
+    if source.view.matrix is not None or source.view.origin.any():
         return None
     dense = row_major(source.extent)
     if dense[0].max() > _LONGEST_LINE or ((source.strides[1:] != dense[1:]) & (compact(source.extent) > 1)).any():

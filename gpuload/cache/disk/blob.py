@@ -1,8 +1,9 @@
-"""One stored sample: a checked JSON header, then the bricks of each image."""
+"""One stored sample: a checked JSON header, then each image with the checksums of its pieces."""
 
 from __future__ import annotations
 
 import json
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ import torch
 import xxhash
 
 from gpuload.cache.disk.bricks import Bricks
+from gpuload.cache.disk.checksums import Pieces
 from gpuload.cache.disk.codec import decoded, encoded
 from gpuload.core.dtypes import as_dtype, dtype_name
+from gpuload.primitives.bricks import BRICK_VOXELS
 from gpuload.primitives.history import Meta, Record
 from gpuload.primitives.items import Key
 from gpuload.primitives.structs import Array
@@ -24,9 +27,10 @@ from gpuload.primitives.volume import Traits
 _STORED_AS = {"may_have_nan": "suspect"}
 _READ_AS = {stored: name for name, stored in _STORED_AS.items()}
 
-_MAGIC = b"GPULOAD1"
+_MAGIC, _MAGIC_OF_FORMAT_1 = b"GPULOAD2", b"GPULOAD1"
 _PREFIX = struct.Struct("<8sQQ")  # the magic, the header's length and its checksum
 _ALIGNMENT = 64
+_PIECE_BYTES = 1 << 14
 
 
 class Damaged(Exception):
@@ -38,15 +42,28 @@ class Damaged(Exception):
 
 
 class Picture(NamedTuple):
-    """An image of an entry, which is stored as `format`."""
+    """An image of an entry, which is stored as `format`. In format 1 it is plain, and has no `packed_bytes`."""
 
     traits: Traits
     format: torch.dtype
     extent: tuple[int, ...]
     meta: Meta
+    packed_bytes: int = 0
+    palette: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes in memory."""
+        return self.packed_bytes or self.traits.channels * math.prod(self.extent) * self.format.itemsize
 
     def bricks(self) -> Bricks:
         return Bricks(self.traits.channels, self.extent, self.format.itemsize)
+
+    def pieces(self) -> Pieces:
+        if self.packed_bytes:
+            return Pieces(self.packed_bytes, _PIECE_BYTES)
+        bricks = self.bricks()
+        return Pieces(bricks.count * bricks.brick_bytes, bricks.brick_bytes)
 
 
 # In place of a value that is taken from the data list.
@@ -55,7 +72,7 @@ PASSED: Any = object()
 
 @dataclass
 class Header:
-    """`about` says what the entry was made from, for the `cache` command. `offsets` are those of the images' bricks."""
+    """`about` says what the entry was made from, for the `cache` command. `offsets` are where the images start."""
 
     about: dict[str, Any]
     form: str | None
@@ -79,6 +96,7 @@ def _describe(value: Any) -> dict[str, Any]:
         | {"dtype": dtype_name(value.traits.dtype)},
         "format": dtype_name(value.format),
         "extent": value.extent,
+        "packed": [value.packed_bytes, value.palette],
         "source": meta.source,
         "original_shape": meta.original_shape,
         "original_affine": None if meta.original_affine is None else meta.original_affine.tolist(),
@@ -106,7 +124,11 @@ def _value(described: dict[str, Any], place: torch.device) -> Any:
     meta = Meta(
         described["source"], tuple(described["original_shape"]), original, _matrix(described["affine"]), records
     )
-    return Picture(traits, as_dtype(described["format"]), extent, meta)
+    size, palette = described.get("packed", (0, 0))
+    fits = type(size) is type(palette) is int and 0 <= palette <= size
+    if not fits or 0 < size * BRICK_VOXELS < traits.channels * math.prod(extent):
+        raise ValueError("an image has an impossible size")
+    return Picture(traits, as_dtype(described["format"]), extent, meta, size, palette)
 
 
 def write(
@@ -117,18 +139,24 @@ def write(
     text = json.dumps({"key": key, "about": about, "form": form, "fields": fields}, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + _PREFIX.size) % _ALIGNMENT)
     pictures = [value for value in values.values() if isinstance(value, Picture)]
-    blocks = [
-        picture.bricks().cut(image.reshape(picture.traits.channels, *picture.extent, -1))
-        for picture, image in zip(pictures, images, strict=True)
-    ]
-    return [_PREFIX.pack(_MAGIC, len(text), xxhash.xxh3_64_intdigest(text)), text, *(block.data for block in blocks)]
+    parts: list[Any] = [_PREFIX.pack(_MAGIC, len(text), xxhash.xxh3_64_intdigest(text)), text]
+    for picture, image in zip(pictures, images, strict=True):
+        if picture.packed_bytes:
+            parts += picture.pieces().table(image), image.data
+        else:
+            parts.append(picture.bricks().cut(image.reshape(picture.traits.channels, *picture.extent, -1)).data)
+    return parts
 
 
 def read_header(key: str, data: Array, place: torch.device) -> Header:
     try:
         magic, length, checksum = _PREFIX.unpack_from(data.data)
         text = data[_PREFIX.size : _PREFIX.size + length].data
-        if magic != _MAGIC or len(text) != length or xxhash.xxh3_64_intdigest(text) != checksum:
+        if (
+            magic not in (_MAGIC, _MAGIC_OF_FORMAT_1)
+            or len(text) != length
+            or xxhash.xxh3_64_intdigest(text) != checksum
+        ):
             raise ValueError("its header does not match its checksum")
         described = json.loads(bytes(text))
         if described["key"] != key:
@@ -137,7 +165,7 @@ def read_header(key: str, data: Array, place: torch.device) -> Header:
         offsets, end = {}, _PREFIX.size + length
         for name, value in values.items():
             if isinstance(value, Picture):
-                offsets[name], end = end, end + value.bricks().nbytes
+                offsets[name], end = end, end + value.pieces().nbytes
         if end != len(data):
             raise ValueError(f"it has {len(data)} bytes in place of {end}")
         return Header(dict(described["about"]), described["form"], values, offsets, end)
@@ -148,7 +176,7 @@ def read_header(key: str, data: Array, place: torch.device) -> Header:
 def verify(key: str, data: Array) -> Header:
     header = read_header(key, data, torch.device("cpu"))
     for name, offset in header.offsets.items():
-        bricks = header.values[name].bricks()
-        if not bricks.are_sound(data[offset : offset + bricks.nbytes], np.arange(bricks.count)):
+        pieces = header.values[name].pieces()
+        if not pieces.are_sound(data[offset : offset + pieces.nbytes], np.arange(pieces.pieces)):
             raise Damaged(key, "its voxels do not match their checksum")
     return header

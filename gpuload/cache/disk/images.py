@@ -1,0 +1,149 @@
+"""Reads parts of a stored image. Nothing reaches a kernel before it has been checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from gpuload.cache.disk.blob import Damaged, Picture
+from gpuload.cache.disk.store import Store
+from gpuload.core.stages import stage
+from gpuload.primitives.bricks import ENTRY, OFFSET_SHIFT, Packing, offsets_of, widths_of
+from gpuload.primitives.staging import Excerpt
+from gpuload.primitives.structs import Array
+
+# Checks the pieces with the given numbers, in rising order.
+_Check = Callable[[Array], None]
+
+
+class Changed(Damaged):
+    """An entry was replaced or removed after it was opened. It may well be sound."""
+
+
+class StoredImage:
+    """The image at `offset` in one `version` of an entry. Each piece is checked the first time that it is read."""
+
+    def __init__(self, store: Store, key: str, version: Any, offset: int, picture: Picture) -> None:
+        self._store, self._key, self._version, self._offset = store, key, version, offset
+        self._picture, self._pieces = picture, picture.pieces()
+        self._unchecked = np.ones(self._pieces.pieces, bool)
+
+    @staticmethod
+    def of(store: Store, key: str, version: Any, offset: int, picture: Picture) -> StoredImage:
+        return (_PackedImage if picture.packed_bytes else _PlainImage)(store, key, version, offset, picture)
+
+    def excerpt(self, first: Array, end: Array) -> Excerpt:
+        """As `staging.Stored` describes it."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[Array, _Check]]:
+        pieces = self._pieces
+        with stage("disk read"), self._store.reading(self._key) as reading:
+            if reading is None or reading.version != self._version:
+                raise Changed(self._key, "it has changed")
+            block = reading.data[self._offset : self._offset + pieces.nbytes]
+
+            def check(numbers: Array) -> None:
+                if not len(numbers := numbers[self._unchecked[numbers]]):
+                    return
+                if reading.expect:
+                    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
+                        start = pieces.table_bytes + int(run[0]) * pieces.piece_bytes
+                        reading.expect(self._offset + start, min(len(run) * pieces.piece_bytes, len(block) - start))
+                if not pieces.are_sound(block, numbers):
+                    raise Damaged(self._key, "its voxels do not match their checksum")
+                self._unchecked[numbers] = False
+
+            yield block[pieces.table_bytes :], check
+
+
+class _PlainImage(StoredImage):
+    """An image of format 1."""
+
+    def excerpt(self, first: Array, end: Array) -> Excerpt:
+        bricks, start, size = self._picture.bricks(), first[:, 0].tolist(), (end - first)[:, 0].tolist()
+
+        def read(into: Array) -> None:
+            with self._reading() as (image, check):
+                check(bricks.under(start, size))
+                bricks.read(image, start, into.reshape(bricks.channels, *size, -1))
+
+        return Excerpt(bricks.channels * math.prod(size) * bricks.item_size, read)
+
+
+class _PackedImage(StoredImage):
+    @cached_property
+    def _packing(self) -> Packing:
+        picture = self._picture
+        sizes = np.array(picture.format.itemsize), np.array(picture.palette)
+        packing = Packing.of(np.array(picture.extent), picture.traits.channels, *sizes)
+        if picture.packed_bytes % packing.unit or picture.packed_bytes <= packing.codes:
+            raise Damaged(self._key, "an image is too short for its directory")
+        return packing
+
+    def whole(self) -> Excerpt:
+        return Excerpt(self._picture.packed_bytes, self._read_whole)
+
+    def _read_whole(self, into: Array) -> None:
+        with self._reading() as (image, check):
+            check(np.arange(self._pieces.pieces))
+            into[:] = image
+        counts = self._packing.counts
+        self._spans(self._directory(into).reshape(-1, *counts), self._packing.voxels(0 * counts, counts))
+
+    def _directory(self, image: Array) -> Array:
+        start = self._packing.directory
+        return image[start : start + self._packing.bricks * ENTRY.itemsize].view(ENTRY)
+
+    def _spans(self, entries: Array, voxels: Array) -> tuple[Array, Array]:
+        """Where the codes of bricks start and how long they are, in units. A checksum cannot vouch for a stranger."""
+        packing, widths, starts = self._packing, widths_of(entries), offsets_of(entries)
+        lengths = -(-widths * voxels // (8 * packing.unit))
+        units = self._picture.packed_bytes // packing.unit
+        if widths.max() > packing.key_bits or (starts + lengths).max() >= units or lengths.sum() >= units:
+            raise Damaged(self._key, "its directory points outside the image")
+        return starts.ravel(), lengths.ravel()
+
+    def _pieces_at(self, positions: Array) -> Array:
+        """The numbers of the pieces that hold these bytes."""
+        return np.flatnonzero(np.bincount(positions // self._pieces.piece_bytes))
+
+    def excerpt(self, first: Array, end: Array) -> Excerpt:
+        packing, low, high = self._packing, first.min(axis=1), end.max(axis=1)
+        wanted = np.zeros(high - low, bool)
+        for x, y, z, end_x, end_y, end_z in np.concatenate([first - low[:, None], end - low[:, None]]).T.tolist():
+            wanted[x:end_x, y:end_y, z:end_z] = True
+        if wanted.size == packing.counts.prod() and wanted.all():
+            return self.whole()
+        chosen = np.flatnonzero(wanted)
+        numbers = packing.numbers(low, high).reshape(-1, wanted.size).take(chosen, axis=1)
+        with self._reading() as (image, check):
+            check(self._pieces_at(packing.directory + numbers.ravel() * ENTRY.itemsize))
+            entries = self._directory(image)[numbers]
+        starts, lengths = self._spans(entries, packing.voxels(low, high).take(chosen))
+
+        # The bricks close ranks behind the excerpt's own directory.
+        codes, ends = packing.part(low, high).codes, lengths.cumsum()
+        offsets = ends - lengths + codes // packing.unit
+        directory = np.zeros((len(entries), wanted.size), ENTRY)
+        directory[:, chosen] = entries & ((1 << OFFSET_SHIFT) - 1) | offsets.reshape(entries.shape) << OFFSET_SHIFT
+        read = partial(self._read_part, directory.ravel(), codes, starts - ends + lengths, lengths)
+        return Excerpt(int(codes + (ends[-1] + 1) * packing.unit), read)
+
+    def _read_part(self, directory: Array, codes: int, moves: Array, lengths: Array, into: Array) -> None:
+        """`moves` are how many units later each brick's codes lie in the image than among the excerpt's codes."""
+        palette_bytes, unit = self._packing.directory, int(self._packing.unit)
+        units = moves.repeat(lengths)
+        units += np.arange(len(units))
+        with self._reading() as (image, check):
+            if self._unchecked.any():
+                check(self._pieces_at(np.append(np.arange(0, palette_bytes, unit), units * unit)))
+            into[:palette_bytes] = image[:palette_bytes]
+            image.reshape(-1, unit).take(units, axis=0, out=into[codes:-unit].reshape(-1, unit), mode="clip")
+        into[palette_bytes : palette_bytes + directory.nbytes] = directory.view(np.uint8)

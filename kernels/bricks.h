@@ -1,0 +1,288 @@
+// The packed form of an image, which primitives/bricks.py describes. Reading it is bound by instructions, and not by
+// bandwidth as a plain read is.
+
+// A voxel's key is an int that sorts as its value does. The bits of a negative float sort backwards, so they are turned.
+template <class Format> constexpr int TURNED_BITS = 0;
+template <> constexpr int TURNED_BITS<Float32> = 0x7fffffff;
+template <> constexpr int TURNED_BITS<Float16> = 0x7fff;
+template <> constexpr int TURNED_BITS<BFloat16> = 0x7fff;
+template <class Format> BOTH int turned(int bits) { return bits ^ (bits >> 31 & TURNED_BITS<Format>); }
+
+// A voxel of 8 bytes has two keys, each in a plane of its own.
+template <class Format> constexpr int KEYS = sizeof(typename Format::Stored) == 8 ? 2 : 1;
+
+template <class Format> union VoxelKeys {
+  typename Format::Stored voxel;
+  int keys[KEYS<Format>];
+};
+
+template <class Format> BOTH int key_of(typename Format::Stored voxel, int half) {
+  if constexpr (sizeof(voxel) < 4) return TURNED_BITS<Format> ? turned<Format>((short)voxel) : voxel;
+  else {
+    VoxelKeys<Format> both = {voxel};
+    return turned<Format>(half ? both.keys[KEYS<Format> - 1] : both.keys[0]);
+  }
+}
+
+template <class Format> BOTH auto voxel_of(int key, int upper_key) {
+  typedef typename Format::Stored T;
+  if constexpr (sizeof(T) == 8) {
+    VoxelKeys<Format> both;
+    both.keys[0] = key, both.keys[1] = upper_key;
+    return both.voxel;
+  } else if constexpr (TURNED_BITS<Format> == 0x7fffffff) return from_bits(turned<Format>(key));
+  else return (T)turned<Format>(key);
+}
+
+// A directory entry. The brick's voxels have keys, or places in the palette, of `base` plus a code of `width` bits.
+struct Brick {
+  u32 base, bits;
+  static BOTH Brick from(u64 entry) { return {(u32)entry, (u32)(entry >> 32)}; }
+  BOTH u32 width() const { return bits & 63; }
+  BOTH bool uses_palette() const { return bits & 64; }
+  BOTH u32 offset() const { return bits >> 7; }
+  BOTH u32 mask() const { return ~0u >> (32 - width()); }  // only for a width above 0
+};
+
+// How an image of `size` is cut into `counts` bricks, whose sides are 1 << shifts except at its far faces.
+struct BrickGrid {
+  int size[3], shifts[3], counts[3];
+  BOTH int side(int axis, int brick) const { return least(1 << shifts[axis], size[axis] - (brick << shifts[axis])); }
+  BOTH int within(int axis, int position) const { return position & ((1 << shifts[axis]) - 1); }
+  BOTH u32 number(int plane, int x, int y, int z) const { return ((plane * counts[0] + x) * counts[1] + y) * counts[2] + z; }
+};
+
+#ifdef __CUDACC__
+BOTH u32 joined_bits(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
+BOTH u32 swap_if_zero(u32* slot, u32 value) { return atomicCAS(slot, 0u, value); }
+BOTH void add_atomically(u32* counter, u32 count) { atomicAdd(counter, count); }
+#else
+BOTH u32 joined_bits(u32 low, u32 high, u32 shift) { return (u32)(((u64)high << 32 | low) >> (shift & 31)); }
+BOTH u32 swap_if_zero(u32* slot, u32 value) { return __sync_val_compare_and_swap(slot, 0u, value); }
+BOTH void add_atomically(u32* counter, u32 count) { __atomic_fetch_add(counter, count, __ATOMIC_RELAXED); }
+#endif
+
+// A source in the packed form. `directory` is in bytes from `data`, and a brick's offset counts in `unit` bytes.
+template <class Kinds, class Data, class Grid> struct Bricks {
+  Data data;
+  u32 directory, unit, last_in_palette;
+  int kind;
+  Grid grid;
+
+  BOTH Brick entry(const char* image, u32 number) const { return Brick::from(fetch((const u64*)(image + directory) + number)); }
+
+  // The clamp keeps a code that no writer would give inside the image.
+  BOTH u32 looked_up(const char* image, u32 place) const { return fetch((const u32*)image + least(place, last_in_palette)); }
+
+  BOTH int key_at(const char* image, int plane, int x, int y, int z) const {
+    int by = y >> grid.shifts[1], bz = z >> grid.shifts[2];
+    Brick brick = entry(image, grid.number(plane, x >> grid.shifts[0], by, bz));
+    if (!brick.width()) return brick.base;
+    u32 bit = ((grid.within(0, x) * grid.side(1, by) + grid.within(1, y)) * grid.side(2, bz) + grid.within(2, z)) * brick.width();
+    const u32* words = (const u32*)(image + (u64)brick.offset() * unit) + (bit >> 5);
+    u32 key = brick.base + (joined_bits(fetch(words), fetch(words + 1), bit) & brick.mask());
+    return brick.uses_palette() ? looked_up(image, key) : key;
+  }
+
+#ifdef __CUDACC__
+  BOTH void keys_along_z(const char* image, int plane, const Line& line, int* keys) const {
+    LIVE_LANES(i, line) keys[i] = key_at(image, plane, line.at[0], line.at[1], line.position(2, i));
+  }
+#else
+  // Eight codes are never longer than one vector, so the host spreads them over its lanes with two shuffles.
+  BOTH void keys_along_z(const char* image, int plane, const Line& line, int* __restrict__ keys) const {
+    typedef u32 Eight __attribute__((vector_size(32), aligned(1), may_alias));
+    const int x = line.at[0], y = line.at[1], by = y >> grid.shifts[1];
+    const int from = line.position(2, line.lo), to = line.position(2, line.hi - 1), first = least(from, to) & ~7;
+    const u32 column = grid.number(plane, x >> grid.shifts[0], by, 0);
+    const u32 row = grid.within(0, x) * grid.side(1, by) + grid.within(1, y);
+    int found[RUN + 16];
+    for (int z = first; z <= most(from, to); z += 8) {
+      int bz = z >> grid.shifts[2];
+      Brick brick = entry(image, column + bz);
+      Eight eight = Eight{} + brick.base;
+      if (brick.width()) {
+        u32 bit = (row * grid.side(2, bz) + grid.within(2, z)) * brick.width();
+        const char* codes = image + (u64)brick.offset() * unit + (bit >> 3);
+        __builtin_prefetch(codes + 128);  // bricks lie too far apart for the processor to guess this
+        Eight words = *(const Eight*)codes, bits = Eight{0, 1, 2, 3, 4, 5, 6, 7} * brick.width() + (bit & 7), low, high;
+#ifdef __clang__
+        for (int i = 0; i < 8; i++) low[i] = words[bits[i] >> 5], high[i] = words[(bits[i] >> 5) + 1 & 7];
+#else
+        low = __builtin_shuffle(words, bits >> 5), high = __builtin_shuffle(words, (bits >> 5) + 1);
+#endif
+        eight += (low >> (bits & 31) | high << 1 << (~bits & 31)) & brick.mask();
+        if (brick.uses_palette()) {
+          for (int i = 0; i < 8; i++) eight[i] = looked_up(image, eight[i]);
+        }
+      }
+      *(Eight*)(found + z - first) = eight;
+    }
+    int start = line.at[2] - first;
+    if (line.step[2] > 0) { LANES(i, line) keys[i] = found[start + i]; }
+    else { LANES(i, line) keys[i] = found[start - i]; }
+  }
+#endif
+
+  template <class V> LARGE void read(Bases bases, const Line line, V* __restrict__ v) const {
+    const char* image = data.template as<const char>(bases);
+    Kinds::pick(kind, [&](auto format) {
+      typedef decltype(format) Format;
+      int keys[KEYS<Format>][RUN];
+      UNROLL for (int half = 0; half < KEYS<Format>; half++) {
+        int plane = line.c * KEYS<Format> + half;
+        if (line.step[2]) keys_along_z(image, plane, line, keys[half]);
+        else LIVE_LANES(i, line) keys[half][i] = key_at(image, plane, line.position(0, i), line.position(1, i), line.at[2]);
+      }
+      LIVE_LANES(i, line) v[i] = (V)format.decode(voxel_of<Format>(keys[0][i], keys[KEYS<Format> - 1][i]));
+    });
+  }
+};
+
+// Sink that copies a box of whole bricks into a packed image of its own, with a slot of `slot` bytes for each.
+// Its shape is (planes * bricks along x, bricks along y * z, a few runs), and the runs of a brick take turns on it.
+template <class Grid, class Data, class Out> struct CopyBricks {
+  int shape[3], first[3], counts[3];
+  u32 directory, unit, first_slot, slot;
+  Grid grid;
+  Data data;
+  Out out;
+
+  struct alignas(16) Piece { u32 words[4]; };
+
+  BOTH void run(Bases bases, int x, int y, int z) const {
+    u32 workers = (shape[2] + RUN - 1) / RUN, worker = z / RUN, number = x * shape[1] + y;
+    const char* image = data.template as<const char>(bases);
+    char* copy = out.template as<char>(bases);
+    for (u32 i = number * workers + worker; i < directory / 16; i += shape[0] * shape[1] * workers)
+      ((Piece*)copy)[i] = ((const Piece*)image)[i];  // the palette
+    int bx = first[0] + x % counts[0], by = first[1] + y / counts[2], bz = first[2] + y % counts[2];
+    Brick brick = Brick::from(fetch((const u64*)(image + directory) + grid.number(x / counts[0], bx, by, bz)));
+    if (worker == 0) ((Brick*)(copy + directory))[number] = {brick.base, (brick.bits & 127) | (first_slot + number) << 7};
+    const Piece* from = (const Piece*)(image + (u64)brick.offset() * unit);
+    Piece* to = (Piece*)(copy + (u64)(first_slot + number) * slot);
+    u32 bits = grid.side(0, bx) * grid.side(1, by) * grid.side(2, bz) * brick.width();
+    for (u32 i = worker; i * 128 < bits; i += workers) to[i] = from[i];
+  }
+};
+
+// The distinct keys of each plane, in a hash table of 1 << shift slots with their count after it. A slot holds a key
+// with its sign bit turned, or 0. A plane with more than `limit` keys gets no palette, and is not counted further.
+template <class Data> struct KeyTables {
+  u32 shift, limit;
+  Data data;
+
+  BOTH u32* table(Bases bases, int plane) const { return data.template as<u32>(bases) + (i64)plane * ((1 << shift) + 1); }
+  BOTH bool is_full(const volatile u32* slots) const { return slots[1 << shift] > limit; }
+  BOTH u32 home(u32 stored) const { return stored * 0x9e3779b1u >> (32 - shift); }
+  BOTH u32 after(u32 at) const { return (at + 1) & ((1u << shift) - 1); }
+
+  BOTH void insert(u32* slots, int key) const {
+    u32 stored = key ^ 0x80000000u;
+    if (!stored) return add_atomically(slots + (1 << shift), is_full(slots) ? 0 : limit + 1);  // one kind of NaN
+    for (u32 at = home(stored), held; (held = ((volatile u32*)slots)[at]) != stored && !is_full(slots); at = after(at)) {
+      if (!held && !(held = swap_if_zero(slots + at, stored))) return add_atomically(slots + (1 << shift), 1);
+      if (held == stored) return;
+    }
+  }
+
+  BOTH u32 find(const u32* slots, int key) const {
+    u32 stored = key ^ 0x80000000u, at = home(stored);
+    while (fetch(slots + at) != stored) at = after(at);
+    return at;
+  }
+};
+
+// A plain image in row-major order, brick by brick.
+template <class Kinds, class Data, class Grid> struct PlainBricks {
+  Data data;
+  int kind;
+  Grid grid;
+
+  // Calls `body(keys, count)` for up to eight voxels at a time, in the order of the codes. Spare lanes repeat a key.
+  // Returns the number of voxels.
+  template <class Body> BOTH int each(Bases bases, u32 number, Body body) const {
+    int bz = number % grid.counts[2], by = number / grid.counts[2] % grid.counts[1];
+    int bx = number / grid.counts[2] / grid.counts[1] % grid.counts[0], at = plane(number);
+    int sides[3] = {grid.side(0, bx), grid.side(1, by), grid.side(2, bz)};
+    Kinds::pick(kind, [&](auto format) {
+      typedef decltype(format) Format;
+      i64 line = ((i64)(at / KEYS<Format>) * grid.size[0] + (bx << grid.shifts[0])) * grid.size[1] + (by << grid.shifts[1]);
+      auto corner = data.template as<const typename Format::Stored>(bases) + line * grid.size[2] + (bz << grid.shifts[2]);
+      for (int x = 0; x < sides[0]; x++)
+        for (int y = 0; y < sides[1]; y++)
+          for (int z = 0; z < sides[2]; z += 8) {
+            auto from = corner + ((i64)x * grid.size[1] + y) * grid.size[2] + z;
+            int keys[8], count = least(8, sides[2] - z), half = at % KEYS<Format>;
+            if (!ON_GPU && count == 8) { for (int i = 0; i < 8; i++) keys[i] = key_of<Format>(from[i], half); }
+            else GPU_UNROLL for (int i = 0; i < 8; i++) keys[i] = key_of<Format>(fetch(from + least(i, count - 1)), half);
+            body(keys, count);
+          }
+    });
+    return sides[0] * sides[1] * sides[2];
+  }
+
+  BOTH int plane(u32 number) const { return number / grid.number(1, 0, 0, 0); }
+};
+
+// The first of the two sinks that pack, each with a run for each of `count` bricks. It writes a brick's least and
+// greatest key and its number of voxels, and notes its keys for the palette unless they are all the same.
+template <class In, class Tables, class Out> struct MeasureBricks {
+  int shape[3], count;
+  In in;
+  Tables tables;
+  Out out;
+
+  BOTH void run(Bases bases, int x, int y, int) const {
+    int number = x * shape[1] + y, lows[8], highs[8];
+    if (number >= count) return;
+    GPU_UNROLL for (int i = 0; i < 8; i++) lows[i] = 0x7fffffff, highs[i] = -0x7fffffff - 1;
+    int voxels = in.each(bases, number, [&](const int* keys, int) {
+      GPU_UNROLL for (int i = 0; i < 8; i++) lows[i] = least(lows[i], keys[i]), highs[i] = most(highs[i], keys[i]);
+    });
+    int low = lows[0], high = highs[0];
+    GPU_UNROLL for (int i = 1; i < 8; i++) low = least(low, lows[i]), high = most(high, highs[i]);
+    int* found = out.template as<int>(bases) + 3 * number;
+    found[0] = low, found[1] = high, found[2] = voxels;
+    if (low == high || !tables.limit) return;
+    u32* slots = tables.table(bases, in.plane(number));
+    if (tables.is_full(slots)) return;
+    in.each(bases, number, [&](const int* keys, int) { GPU_UNROLL for (int i = 0; i < 8; i++) tables.insert(slots, keys[i]); });
+  }
+};
+
+// The second writes the packed image, for which Python has worked out the directory and the palette.
+// `places` lies like the tables, and holds each key's place in the palette.
+template <class In, class Tables, class Places, class Entries, class Palette, class Out> struct WriteBricks {
+  int shape[3], count, palette_length;
+  u32 directory, unit;
+  In in;
+  Tables tables;
+  Places places;
+  Entries entries;
+  Palette palette;
+  Out out;
+
+  BOTH void run(Bases bases, int x, int y, int) const {
+    int number = x * shape[1] + y;
+    if (number >= count) return;
+    char* image = out.template as<char>(bases);
+    for (int i = number; i < palette_length; i += count) ((u32*)image)[i] = palette.template as<const u32>(bases)[i];
+    const Brick brick = ((Brick*)(image + directory))[number] = entries.template as<const Brick>(bases)[number];
+    if (!brick.width()) return;
+    const Tables own = tables;  // so that no store below can seem to change it
+    const u32 *slots = own.table(bases, in.plane(number)), *place = places.table(bases, in.plane(number));
+    u32 *to = (u32*)(image + (u64)brick.offset() * unit), held = 0;
+    u64 pending = 0;
+    in.each(bases, number, [&](const int* keys, int live) {
+      GPU_UNROLL for (int i = 0; i < 8; i++) {
+        if (i >= live) break;
+        u32 code = (brick.uses_palette() ? fetch(place + own.find(slots, keys[i])) : keys[i]) - brick.base;
+        pending |= (u64)code << held, held += brick.width();
+        if (!ON_GPU || held >= 32) *to = (u32)pending;  // the host would mispredict this branch
+        to += held >> 5, pending >>= held & 32, held &= 31;
+      }
+    });
+    if (held) *to = (u32)pending;
+  }
+};
