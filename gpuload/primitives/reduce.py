@@ -22,7 +22,7 @@ def _reduce(volume: Volume, reducer: Struct, groups: int, result_bytes: int) -> 
     node, extent, _ = volume.in_memory_order()
     parts = (voxels // (groups * _VOXELS_PER_PART)).clip(1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
     states, out = scope.allocate(groups * parts * _STATE_BYTES), scope.allocate(groups * result_bytes)
-    value = "double" if volume.dtype in WIDE and reducer.name == "Audit" else "float"
+    value = "double" if volume.dtype in WIDE and reducer.name in ("Audit", "Summary") else "float"
     counts = {"groups": i32(groups), "channels_per_group": i32(volume.channels // groups), "parts": i32(parts)}
     first = Struct("Reduce", value, shape=i32(extent), **counts, reducer=reducer, out=states, inner=node)
     scope.launch(first, np.array([np.full_like(parts, groups), parts, np.ones_like(parts)]), voxels, "gather")
@@ -67,6 +67,13 @@ def statistics(volume: Volume, channel_wise: bool = False, nonzero: bool = False
     out = _reduce(volume, Struct("Moments", nonzero=i32(nonzero)), groups, 16)
     volume.scope.program.note("statistics", volume.steps | {volume.scope.position})
     return volume, Statistics(Struct("Found", "Moments::Result", data=out, step=i32(channel_wise)), groups)
+
+
+def summary(volume: Volume, groups: int) -> Pointer:
+    """Four doubles for each group of channels: the sum, the sum of squares, the least and the greatest value."""
+    out = _reduce(volume, Struct("Summary"), groups, 32)
+    volume.scope.program.note("statistics", volume.steps | {volume.scope.position})
+    return out
 
 
 class Audit(NamedTuple):
