@@ -129,8 +129,6 @@ class CudaDevice(Device):
         self.record_stream([memory])
         return memory
 
-    allocate_cache = allocate_segment
-
     def allocate_staging(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 

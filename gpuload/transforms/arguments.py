@@ -7,12 +7,26 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpuload.primitives.structs import Array
 from gpuload.primitives.volume import Volume
 
 Sizes = Sequence[int | None] | int
 Interval = Sequence[float] | float
+
+
+def for_planning(value: Any) -> Any:
+    """An argument as the host can read it: a tensor with no axes as its number, a vector or a matrix off the GPU.
+
+    A tensor with more axes is an image, which kernels read where it is. Anything else is returned as it came.
+    """
+    if isinstance(value, torch.Tensor) and value.ndim <= 2:
+        return value.item() if not value.ndim else value.detach().cpu() if value.is_cuda else value
+    if type(value) in (list, tuple):
+        entries = [for_planning(entry) for entry in value]
+        return value if all(new is old for new, old in zip(entries, value, strict=True)) else type(value)(entries)
+    return value
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
