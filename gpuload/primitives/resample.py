@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gpuload.primitives.reduce import assert_finite
-from gpuload.primitives.source import EYE, product, source_below
+from gpuload.primitives.source import EYE, Box, gathered, product, reach_of_warp, source_below
 from gpuload.primitives.structs import Array, Mask, Struct, f32, f64, i32
 from gpuload.primitives.volume import Volume
 
@@ -56,23 +58,28 @@ def on_all_axes(matrix: Array) -> Array:
     return full
 
 
-def gatherable(volume: Volume) -> tuple[Volume, str]:
-    """A volume whose voxels can be fetched in any order, and the C++ type that holds an offset into it."""
+def gatherable(volume: Volume, box: Callable[[], Box] | None = None) -> tuple[Volume, str]:
+    """A volume whose voxels can be fetched in any order, and the C++ type that holds an offset into it.
+
+    If it must be staged first, and `box` says which part will be read, only that part is.
+    """
     if source_below(volume.active) is None:
         volume = volume.stored()
     source = source_below(volume.active)
     assert source is not None
+    if not source.is_direct:
+        volume = volume.becomes(gathered(volume.active, volume.scope.mask, box() if box else None))
     longest = int(source.extent.max())
     reach = longest * max(3 * int(np.abs(source.strides[1:]).max()), longest**2)  # a quick bound, which mostly will do
-    if reach >= 2**31:  # a staged copy is packed, so its size counts too
+    if reach >= 2**31:  # a staged copy is dense, so its size counts too
         spans = (np.abs(source.folded()[1][1:]) * source.extent).sum(axis=0)
         reach = max(spans.max(), source.extent.prod(axis=0).max())
     return volume, "int" if reach < 2**31 else "i64"
 
 
-def located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
+def located(volume: Volume, locator: Struct, sampler: Sampler, box: Callable[[], Box] | None = None) -> Volume:
     """Reads the volume where `locator` says. The caller sets the extent, the type and the record."""
-    volume, index = gatherable(volume)
+    volume, index = gatherable(volume, box)
     static = volume.ndim, sampler.interpolation, sampler.padding, index
     node = Struct(
         "Warp", *static, costly=True, size=i32(once_if_alike(volume.extent)), locator=locator, inner=volume.active
@@ -80,13 +87,14 @@ def located(volume: Volume, locator: Struct, sampler: Sampler) -> Volume:
     return volume.becomes(node)
 
 
-def _gather(volume: Volume, matrix: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
+def _gather(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
     """The node alone, for a matrix on all three axes or the volume's own. The caller sets the extent and the record."""
     coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
     locator = Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
     if field is not None:
-        locator = Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active)
-    return located(volume, locator, sampler)
+        return located(volume, Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active), sampler)
+    reach = locator["matrix"], volume.on_all_axes(shape, 1), volume.extent, sampler.padding in ("Zeros", "Border")
+    return located(volume, locator, sampler, partial(reach_of_warp, *reach))
 
 
 def _unblended_or_sound(volume: Volume, sampler: Sampler) -> Volume:
@@ -110,16 +118,16 @@ def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, recorded
         if scope.mask is None:  # stored once for all warps that follow
             earlier = earlier._replace(volume=gatherable(earlier.volume)[0])
         merged = earlier.then(on_all_axes(matrix), scope.mask)
-        result = volume.becomes(_gather(merged.volume, merged.matrix, sampler).active, unwarped=merged)
+        result = volume.becomes(_gather(merged.volume, merged.matrix, shape, sampler).active, unwarped=merged)
     else:
-        result = _gather(volume, matrix, sampler)
+        result = _gather(volume, matrix, shape, sampler)
     voxel_map = matrix if recorded is None else recorded
     return _as_float(result.moved(volume.on_all_axes(shape, 1), lambda: on_all_axes(voxel_map)))
 
 
 def deform(volume: Volume, matrix: Array, field: Volume, sampler: Sampler) -> Volume:
     """Output position p reads matrix @ (p + field[p], 1). No matrix describes that, so the affine stays as it is."""
-    result = _gather(_unblended_or_sound(volume, sampler), matrix, sampler, field)
+    result = _gather(_unblended_or_sound(volume, sampler), matrix, field.shape, sampler, field)
     return _as_float(result.moved(field.extent, None, deformed=True))
 
 
