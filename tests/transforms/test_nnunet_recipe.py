@@ -10,7 +10,6 @@ from scipy.spatial.transform import Rotation
 from torch.nn.functional import interpolate
 
 import gpuload
-from gpuload.transforms.recipes import ChannelBlurd, ChannelGammad
 from tests.support import assert_same, draws, numpy, volume
 from tests.transforms.spatial.oracle import WARP_ROUNDING, T, assert_shares, assert_uniform
 
@@ -18,13 +17,19 @@ SHAPE, PATCH = (13, 12, 7), (8, 7, 9)
 STEPS = ("warp", "noise", "blur", "brightness", "contrast", "resolution", "inverted gamma", "gamma", "x", "y", "z")
 
 
-def warped(array, order, angle, scale):
-    if not any(angle) and scale == 1:
+def warped(array, angle, scale):
+    if not any(angle) and set(scale) == {1}:
         start = np.floor_divide(SHAPE, 2) - np.floor_divide(PATCH, 2) + 4
         return np.pad(array, 4)[tuple(map(slice, start, start + PATCH))]
     matrix = Rotation.from_euler("xyz", angle).as_matrix() * scale
     offset = np.subtract(SHAPE, 1) / 2 - matrix @ (np.subtract(PATCH, 1) / 2)
-    return ndimage.affine_transform(array, matrix, offset, PATCH, order=order, mode="grid-constant")
+    return ndimage.affine_transform(array, matrix, offset, PATCH, order=1, mode="grid-constant")
+
+
+def voted(label, **drawn):
+    """Each label's share of every voxel. The padding counts as 0."""
+    others = np.array([warped((label == value).astype(float), **drawn) for value in (1, 2, 3)])
+    return np.concatenate([1 - others.sum(axis=0, keepdims=True), others])
 
 
 def blurred(x, sigma):
@@ -45,19 +50,19 @@ def gamma_corrected(x, gamma):
 
 
 INTENSITY = {
-    "blur": blurred,
-    "brightness": lambda x, factor: x * (1 + factor[0]),
-    "contrast": lambda x, factor: ((x - x.mean()) * (1 + factor[0]) + x.mean()).clip(x.min(), x.max()),
-    "resolution": coarse,
-    "inverted gamma": lambda x, gamma: -gamma_corrected(-x, gamma),
-    "gamma": gamma_corrected,
+    "blur": lambda x, sigma: blurred(x, sigma[0]),
+    "brightness": lambda x, factor: x * factor[0],
+    "contrast": lambda x, factor: ((x - x.mean()) * factor[0] + x.mean()).clip(x.min(), x.max()),
+    "resolution": lambda x, zoom: coarse(x, zoom[0]),
+    "inverted gamma": lambda x, gamma: -gamma_corrected(-x, gamma[0]),
+    "gamma": lambda x, gamma: gamma_corrected(x, gamma[0]),
 }
 
 
 @pytest.fixture(scope="module")
 def rows(device):
     """The sample, and for each row its image, its label and its records by name."""
-    item = {"image": volume((1, *SHAPE)), "label": volume((1, *SHAPE), 1, np.uint8)}
+    item = {"image": volume((1, *SHAPE)), "label": volume((1, *SHAPE), 1, np.uint8) % 4}
     batch = draws(T.nnunet_augmentation(PATCH), item, device, 1500)
     records = [dict(zip(STEPS, meta.records, strict=True)) for meta in gpuload.metadata(batch["image"])]
     return item, list(zip(numpy(batch["image"]), numpy(batch["label"]), records, strict=True))
@@ -67,11 +72,12 @@ def test_rows_are_what_nnunet_makes_of_their_draws(rows):
     item, rows = rows
     for image, label, records in rows[:300]:
         mirrored = [axis for axis, name in enumerate("xyz") if records[name].applied]
-        expected = warped(item["label"][0].astype(np.float32), 0, **records["warp"].details)
-        assert (np.flip(expected, mirrored) != label[0]).sum() <= 1  # a position may be a tie to float32
+        shares = voted(item["label"][0], **records["warp"].details)
+        chosen = np.take_along_axis(shares, np.flip(label[0], mirrored).astype(int)[None], axis=0)[0]
+        assert (chosen > shares.max(axis=0) - 3e-4).all()  # shares that are equal as float16 are a tie
         if records["noise"].applied:
             continue
-        x = warped(item["image"][0].astype(float), 1, **records["warp"].details)
+        x = warped(item["image"][0].astype(float), **records["warp"].details)
         for name, step in INTENSITY.items():
             x = step(x, **records[name].details) if records[name].applied else x
         assert_same(image[0], np.flip(x, mirrored).astype(np.float32), WARP_ROUNDING)
@@ -86,30 +92,45 @@ def test_steps_have_nnunets_probabilities_and_ranges(rows):
     def drawn(name, detail):
         return np.array([of_row[name].details[detail] for of_row in records if of_row[name].applied])
 
-    angles, scales = drawn("warp", "angle"), drawn("warp", "scale")
+    angles, scales = drawn("warp", "angle"), drawn("warp", "scale")[:, 0]
     coins = zip(angles.any(axis=1).tolist(), (scales != 1).tolist(), strict=True)
     assert_shares(coins, {(True, True): 4, (True, False): 16, (False, True): 16, (False, False): 64})
     assert_uniform(angles[angles != 0], -math.pi / 6, math.pi / 6)
     assert_uniform(scales[scales != 1], 0.7, 1.4)
     assert_uniform(drawn("noise", "std"), 0, 0.1)
     assert_uniform(drawn("blur", "sigma").ravel(), 0.5, 1)
-    assert_uniform(drawn("resolution", "zoom"), 0.5, 1)
-    gammas = np.concatenate([drawn("gamma", "gamma"), drawn("inverted gamma", "gamma")])
+    assert_uniform(drawn("resolution", "zoom").ravel(), 0.5, 1)
+    gammas = np.concatenate([drawn("gamma", "gamma"), drawn("inverted gamma", "gamma")]).ravel()
     assert_shares((gammas < 1).tolist(), {True: 1, False: 1})
     assert_uniform(gammas[gammas < 1], 0.7, 1)
     assert_uniform(gammas[gammas >= 1], 1, 1.5)
 
 
-def test_each_channel_has_its_own_coin_and_statistics(device):
-    image = volume((3, 6, 5, 4)) * np.float32([1, 10, 100]).reshape(3, 1, 1, 1)
-    batch = numpy(draws(ChannelBlurd("image", 0.5, (1, 1), channel_prob=0.5), {"image": image}, device, 400)["image"])
-    changed = (batch != image).any(axis=(2, 3, 4))
-    assert_shares(changed.sum(axis=1).tolist(), {0: 9, 1: 3, 2: 3, 3: 1})
-    for row, channel in np.argwhere(changed)[:10]:
-        assert_same(batch[row, channel], blurred(image[channel], (1, 1, 1)), 1e-6)
+@pytest.mark.parametrize(("patch", "degrees"), [(8, 180), ((13, 8), 15)])
+def test_a_2d_patch_gets_the_2d_defaults(patch, degrees):
+    item = {"image": volume((1, 14, 15)), "label": volume((1, 14, 15), 1, np.uint8)}
+    batch = draws(T.nnunet_augmentation(patch), item, "cpu", 500)
+    assert batch["image"].shape == batch["label"].shape == (500, 1, *np.broadcast_to(patch, 2))
+    records = [meta.records for meta in gpuload.metadata(batch["image"])]
+    angles = np.degrees([warp.details["angle"] for warp, *_ in records])
+    assert_uniform(angles[angles != 0], -degrees, degrees)
+    assert_shares([(x.applied, y.applied) for *_, x, y in records], dict.fromkeys(np.ndindex(2, 2), 1))
 
-    result = numpy(ChannelGammad("image", 1.0, (0.7, 1.5), False)({"image": image})["image"])
-    np.testing.assert_allclose(result.std(axis=(1, 2, 3)), image.std(axis=(1, 2, 3)), rtol=1e-5)
+
+def test_an_axis_that_a_2d_patch_lacks_is_refused_whatever_the_coin():
+    recipe = T.nnunet_augmentation(8, label_keys=None, mirror_axes=(0, 1, 2))
+    for seed in range(4):
+        with pytest.raises(gpuload.DataError, match="mirror_axes=2, but the image"):
+            recipe.set_random_state(seed)({"image": volume((1, 14, 15))})
+
+
+def test_the_slices_of_a_thin_patch_stay_apart_and_move_together():
+    slices = np.arange(1, 7).reshape(1, 6, 1, 1)
+    label = volume((1, 1, 20, 20), 1, np.uint8) % 2 * slices
+    item = {"image": volume(label.shape), "label": label.astype(np.uint8)}
+    batch = numpy(draws(T.nnunet_augmentation((3, 10, 10), mirror_axes=(1, 2)), item, "cpu", 60)["label"])
+    assert_same(batch, (batch[:, :, :1] > 0) * slices[:, 2:5].astype(np.float32))
+    assert len(np.unique(batch, axis=0)) > 10
 
 
 def test_it_is_planned_ahead_with_no_fallback():
