@@ -1,0 +1,118 @@
+"""The endless iterator that stands in for one of nnU-Net's loaders and its worker processes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
+from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
+
+from gpuload.backend import DeviceLike, get_device
+from gpuload.core.draws import derive
+from gpuload.core.sizes import Size
+from gpuload.datasets.dataset import CacheDataset, Folder
+from gpuload.interop.nnunet.description import describe, obstacle
+from gpuload.loader.loader import DataLoader
+from gpuload.primitives.collate import map_tensors
+from gpuload.transforms.direct import torch_seed
+
+_BATCHES_AT_A_TIME = 256
+
+
+class _Cases:
+    """A batch sampler that draws cases with replacement, without end."""
+
+    # It depends on nothing that the training loop changes, so the loader may read it far ahead.
+    is_inert = True
+
+    def __init__(self, count: int, batch_size: int, chances: Sequence[float] | None, seed: int) -> None:
+        self._count, self._batch_size, self._chances, self._seed = count, batch_size, chances, seed
+
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = np.random.default_rng(self._seed)
+        while True:
+            yield from generator.choice(self._count, (_BATCHES_AT_A_TIME, self._batch_size), p=self._chances).tolist()
+
+
+class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
+    """Gives the batches of an nnUNetDataLoader, made on `device`. The options are those of CacheDataset.
+
+    It derives from nnU-Net's pool of workers only so that the trainer closes it when training ends, which frees the
+    cache for the final validation. It starts no process.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        *,
+        device: DeviceLike = None,
+        vram_budget: Size | None = None,
+        host_budget: Size | None = None,
+        cache_dir: Folder | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if reason := obstacle(loader):
+            raise TypeError(f"gpuload cannot stand in for this loader: {reason}")
+        self.generator, self._description = loader, describe(loader)
+        cases, recipe = self._description.cases, self._description.recipe
+        budgets: dict[str, Any] = {"vram_budget": vram_budget, "host_budget": host_budget}
+        dataset = CacheDataset(cases, recipe, **budgets, cache_dir=cache_dir, device=device)
+        self.cache, self.plan, self._device = dataset.cache, dataset.plan, get_device(device)
+
+        # A step that runs on the CPU would hold up training, so then several threads each make every n-th batch.
+        threads = get_allowed_n_proc_DA() if self.plan.fallbacks else 0
+        seeds = derive(torch_seed() if seed is None else seed, np.arange(max(threads, 1))) >> np.uint64(1)
+        self._loaders = [
+            DataLoader(
+                dataset,
+                batch_sampler=_Cases(len(cases), loader.batch_size, loader.sampling_probabilities, own),
+                seed=own,
+            )
+            for own in seeds.tolist()
+        ]
+        self._iterators = deque(map(iter, self._loaders))
+        self._pool = ThreadPoolExecutor(threads, "gpuload-nnunet") if threads else None
+        self._ahead: deque[Future[tuple[Any, Any]]] = deque()
+        next(self._iterators[0])  # fills the cache, so that a damaged case is reported before training starts
+        if self._pool is not None:
+            self._ahead.extend(self._pool.submit(self._made, iterator) for iterator in self._iterators)
+
+    def _made(self, iterator: Iterator[Any]) -> tuple[Any, Any]:
+        """A batch, and the event after which it is ready."""
+        return next(iterator), self._device.record_event()
+
+    def __next__(self) -> dict[str, Any]:
+        if not self._iterators:
+            raise RuntimeError("these batches were closed")
+        if self._pool is None:
+            return self._description.batch(next(self._iterators[0]))
+        batch, ready = self._ahead[0].result()
+        self._ahead.popleft()
+        self._ahead.append(self._pool.submit(self._made, self._iterators[0]))
+        self._iterators.rotate(-1)
+        self._device.wait_event(ready)
+        map_tensors(batch, lambda tensor: self._device.record_stream([tensor]))
+        return self._description.batch(batch)
+
+    def close(self) -> None:
+        """Stops the threads and frees the cache."""
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        self._ahead.clear()
+        self._iterators.clear()
+        for loader in self._loaders:
+            loader.close()
+        self.cache.clear()
+
+    # nnU-Net's name for it.
+    _finish = close
+
+    def __del__(self) -> None:
+        """The base class would stop processes here. What this one holds goes with it."""
+
+    def __repr__(self) -> str:
+        return f"gpuload.nnunet.Batches({self._description.recipe!r})"
