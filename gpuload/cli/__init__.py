@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from gpuload.cli import cache, check, compare, demo, doctor, inspecting
+from gpuload.cli import cache, check, compare, demo, doctor, inspecting, nnunet
 from gpuload.core.errors import DataError, SetupError
 from gpuload.core.text import printable
 
@@ -29,6 +29,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(cache.cache_app, name="cache")
+app.add_typer(nnunet.nnunet_app, name="nnunet")
 
 # typer exports only this subclass of the usage error, and takes it from click or from a copy, by version.
 _UsageError: Any = typer.BadParameter.__base__
