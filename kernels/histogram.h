@@ -9,7 +9,7 @@ struct NothingToMerge {
 
 // Each part counts its voxels into `Bins` counters of its own. `binner` gives a value's bin, or -1 for none.
 template <int Bins, class Binner, class Out, class In> struct Tally : NothingToMerge {
-  int shape[3], channels_per_group, parts;
+  int shape[3], channels_per_group, parts, lines_per_part;
   Binner binner;
   Out out;
   In in;
@@ -19,12 +19,9 @@ template <int Bins, class Binner, class Out, class In> struct Tally : NothingToM
     for (int b = worker; b < Bins; b += workers) counts[b] = 0;
     await_workers();
     auto bin_of = binner.bind(bases, group);
-    i64 lines = (i64)shape[0] * shape[1];
-    u32 runs = (shape[2] + RUN - 1) / RUN, first = (u32)(lines * part / parts), end = (u32)(lines * (part + 1) / parts);
     for (int c = group * channels_per_group; c < (group + 1) * channels_per_group; c++)
-      for (u32 run = worker; run < (end - first) * runs; run += workers) {
-        u32 index = first + run / runs;
-        Line line = line_at(c, index / shape[1], index % shape[1], run % runs * RUN, shape[2]);
+      for_each_run(shape, lines_per_part, part, worker, workers, [&](Line line) {
+        line.c = c;
         float v[RUN];
         int bin[RUN], lowest = Bins, highest = -1;
         in.read(bases, line, v);
@@ -32,10 +29,10 @@ template <int Bins, class Binner, class Out, class In> struct Tally : NothingToM
           int b = bin[i] = bin_of(v[i]);
           lowest = b < lowest ? b : lowest, highest = b > highest ? b : highest;
         }
-        if (highest < 0) continue;
+        if (highest < 0) return;
         if (lowest == highest) count_shared(counts + lowest, line.hi);  // the background, where all would queue up
         else LIVE_LANES(i, line) if (bin[i] >= 0) count_shared(counts + bin[i], 1);
-      }
+      });
     await_workers();
     u32* own = out.template as<u32>(bases) + (i64)(group * parts + part) * Bins;
     for (int b = worker; b < Bins; b += workers) own[b] = counts[b];

@@ -4,7 +4,12 @@
 // One number for all channels (N = 1), or one for each.
 template <int N> struct PerChannel {
   float values[N];
-  BOTH float of(Bases, int c) const { return values[N == 1 ? 0 : c]; }
+  BOTH float of(Bases, int c) const {
+    if constexpr (!ON_GPU || N > 8) return values[N == 1 ? 0 : c];
+    float chosen = values[0];  // registers cannot be indexed
+    GPU_UNROLL for (int k = 1; k < N; k++) chosen = c == k ? values[k] : chosen;
+    return chosen;
+  }
 };
 
 template <class Format> struct Cast {

@@ -10,7 +10,7 @@ template <int Slot> struct Pointer {
   i64 offset, relative;
   template <class T> BOTH T* as(Bases bases) const {
     if constexpr (Slot < 0) return (T*)offset;
-    else return (T*)((relative ? (i64)bases[Slot] : 0) + offset);
+    else return (T*)(((int)relative ? (i64)bases[Slot] : 0) + offset);
   }
 };
 
@@ -46,19 +46,19 @@ template <class Kinds, class Data> struct Source {
   BOTH i64 stride(int axis) const { return strides[axis + 1]; }
 
   template <class V> BOTH void read(Bases bases, const Line& line, V* v) const {
-    i64 first = line.c * strides[0], step = 0;
+    i64 first = 0, step = 0;
     UNROLL for (int d = 0; d < 3; d++) first += line.at[d] * stride(d), step += line.step[d] * stride(d);
     Kinds::pick(kind, [&](auto format) {
-      auto from = data.template as<const typename decltype(format)::Stored>(bases) + first;
+      auto from = opaque(data.template as<const typename decltype(format)::Stored>(bases) + first) + line.c * strides[0];
       if (!ON_GPU && step == 1) { LIVE_LANES(i, line) v[i] = (V)format.decode(fetch(from + i)); }
       else if (!ON_GPU && step == -1) { LIVE_LANES(i, line) v[i] = (V)format.decode(fetch(from - i)); }
-      else { LIVE_LANES(i, line) v[i] = (V)format.decode(fetch(from + i * step)); }
+      else { LIVE_LANES(i, line) v[i] = (V)format.decode(fetch(opaque(from) + i * step)); }
     });
   }
 
   template <class Index, class V> BOTH void read(Bases bases, const Scattered<Index>& taps, V* v) const {
     Kinds::pick(kind, [&](auto format) {
-      auto from = data.template as<const typename decltype(format)::Stored>(bases) + taps.c * strides[0];
+      auto from = opaque(data.template as<const typename decltype(format)::Stored>(bases) + taps.c * strides[0]);
       LANES(i, taps) v[i] = (V)format.decode(fetch(from + taps.at[i]));
     });
   }
@@ -79,6 +79,16 @@ template <class Function, class In> struct Map {
     LANES(i, where) v[i] = (V)f(v[i]);
   }
 };
+
+// A GPU would fetch an input's parameters again at each turn of a loop. `Kept` is a copy in registers where that is
+// wanted and they are few, and else a reference.
+template <class In> constexpr bool IS_PLAIN = false;
+template <class Kinds, class Data> constexpr bool IS_PLAIN<Source<Kinds, Data>> = true;
+template <class Function, class In> constexpr bool IS_PLAIN<Map<Function, In>> = IS_PLAIN<In>;
+template <class In, bool Copies> struct Keeping { typedef const In& Type; };
+template <class In> struct Keeping<In, true> { typedef const In Type; };
+template <class In, bool Wanted = true>
+using Kept = typename Keeping<In, ON_GPU && Wanted && IS_PLAIN<In> && sizeof(In) <= 160>::Type;
 
 // A function of the value and its position.
 template <class Painter, class In> struct Paint {

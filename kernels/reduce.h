@@ -2,26 +2,71 @@
 // Result. Each sample is cut into `parts` by its own shape alone and merged in order, so a sum never depends on its
 // batch, its tier or the number of threads.
 
+// A sum in two floats, the second of which gathers what the first has rounded off. It is good for some 45 bits.
+struct FloatPair {
+  float high, low;
+
+  BOTH void add(float x, float rest) {
+    float sum = high + x, added = sum - high;
+    low += (high - (sum - added)) + (x - added) + rest, high = sum;
+  }
+  BOTH double total() const { return (double)high + low; }
+};
+
 struct Moments {
   int nonzero;
 
   struct State { double count, sum, squares; float low, high; };
   struct Result { float mean, deviation, low, high; };
 
-  static BOTH State empty() { return {0, 0, 0, infinite(), -infinite()}; }
+  // One worker's State. Where doubles are slow, the pairs stand in for them.
+  struct Running {
+    i64 count;
+    double sum, squares;
+    float low, high;
+    FloatPair paired_sum, paired_squares;
 
-  BOTH void add(State& state, const Line& line, const float* v) const {
-    double sum = 0, squares = 0;
+    BOTH operator State() const {
+      if (FAST_DOUBLES) return {(double)count, sum, squares, low, high};
+      return {(double)count, sum + paired_sum.total(), squares + paired_squares.total(), low, high};
+    }
+  };
+
+  static BOTH Running empty() { return {0, 0, 0, infinite(), -infinite(), {0, 0}, {0, 0}}; }
+
+  // Doubles still serve where a square would leave a float's range, or a large mean would swamp the deviation.
+  static BOTH void add_in_pairs(Running& state, const Line& line, const float* v) {
+    float largest = most(-state.low, state.high);
+    if (largest <= 0 || (largest > 0x1p-30f && largest < 0x1p48f && state.high - state.low > largest * 0x1p-7f)) {
+      LANES(i, line) {
+        float x = i < line.hi ? v[i] : 0, square = x * x;
+        state.paired_sum.add(x, -0.f), state.paired_squares.add(square, madd(x, x, -square));
+      }
+    } else LIVE_LANES(i, line) state.sum += v[i], state.squares += (double)v[i] * v[i];
+  }
+
+  BOTH void add(Running& state, const Line& line, const float* v) const {
+    double sum = state.sum, squares = state.squares;
     float low = state.low, high = state.high;
     int count = 0, all = !nonzero;
-    REDUCE_LANES(i, line, reduction(+ : sum, squares, count) reduction(min : low) reduction(max : high)) {
-      float x = v[i];
-      int counts = all | (x != 0);
-      count += counts, sum += x, squares += (double)x * x;
+    Line visited = line;
+    if (ON_GPU) visited.hi = RUN;  // to leave a lane out costs it a branch
+    REDUCE_LANES(i, visited, reduction(+ : sum, squares, count) reduction(min : low) reduction(max : high)) {
+      int live = !ON_GPU || i < line.hi;
+      float x = live ? v[i] : 0;
+      int counts = (live & all) | (x != 0);
+      count += counts;
+      if (FAST_DOUBLES) sum += x, squares = ON_GPU ? madd((double)x, (double)x, squares) : squares + (double)x * x;
+#ifdef __CUDA_ARCH__
+      float counted = counts ? x : from_bits(~0u);  // NaN, which these two ignore
+      low = fminf(low, counted), high = fmaxf(high, counted);
+#else
       float under = counts ? x : infinite(), over = counts ? x : -infinite();
       low = under < low ? under : low, high = over > high ? over : high;
+#endif
     }
-    state = {state.count + count, state.sum + sum, state.squares + squares, low, high};
+    state.count += count, state.sum = sum, state.squares = squares, state.low = low, state.high = high;
+    if (!FAST_DOUBLES) add_in_pairs(state, line, v);
   }
 
   static BOTH State merge(const State& a, const State& b) {
@@ -36,7 +81,7 @@ struct Moments {
   }
 };
 
-// What decides whether a volume is sound, and how narrowly it can be stored.
+// What decides whether a volume is sound, and how narrowly it can be stored. No integer holds -0, so it is fractional.
 struct Audit {
   struct State { double not_finite, fractional, low, high; };
   typedef State Result;
@@ -48,7 +93,7 @@ struct Audit {
     int not_finite = 0, fractional = 0;
     REDUCE_LANES(i, line, reduction(+ : not_finite, fractional) reduction(min : low) reduction(max : high)) {
       V x = v[i];
-      not_finite += !(absolute(x) < (V)infinite()), fractional += x != rounded(x);
+      not_finite += !(absolute(x) < (V)infinite()), fractional += (x != rounded(x)) | (bits_of((float)x) == 1u << 31);
       low = x < low ? x : low, high = x > high ? x : high;
     }
     state = {state.not_finite + not_finite, state.fractional + fractional, low, high};
@@ -86,28 +131,41 @@ struct Box {
   static BOTH Result finish(const State& s) { return s; }
 };
 
+// The share of one of the `workers` that take turns on the runs of one part, which is so many `lines` of `shape`.
+// It steps from run to run, because a division would cost more than reading one.
+template <class Body> BOTH void for_each_run(const int* shape, u32 lines, int part, int worker, int workers, Body body) {
+  u32 height = shape[1], length = shape[2], runs = (length + RUN - 1) / RUN;
+  u32 first = part * lines, count = least(lines, shape[0] * height - first) * runs;
+  u32 index = first + worker / runs, x = index / height, y = index % height, z = worker % runs;
+  u32 step_x = workers / runs / height, step_y = workers / runs % height, step_z = workers % runs;
+  for (u32 run = worker; run < count; run += workers) {
+    body(line_at(0, x, y, z * RUN, length));
+    x += step_x, y += step_y, z += step_z;
+    if (z >= runs) z -= runs, y++;
+    if (y >= height) y -= height, x++;
+  }
+}
+
 // The first of a reduction's two kernels. A group is one channel, or all of them.
 template <class V, class Reducer, class Out, class In> struct Reduce {
-  int shape[3], groups, channels_per_group, parts;
+  int shape[3], channels_per_group, parts, lines_per_part;
   Reducer reducer;
   Out out;
   In in;
 
   typedef typename Reducer::State State;
 
-  // The share of one of the `workers` that take turns on a part's runs.
   BOTH State add_up(Bases bases, int group, int part, int worker, int workers) const {
-    i64 lines = (i64)shape[0] * shape[1];
-    u32 runs = (shape[2] + RUN - 1) / RUN, first = (u32)(lines * part / parts), end = (u32)(lines * (part + 1) / parts);
-    State state = Reducer::empty();
+    auto state = Reducer::empty();
+    Kept<In> input = in;
+    const Reducer own = reducer;
     for (int c = group * channels_per_group; c < (group + 1) * channels_per_group; c++)
-      for (u32 run = worker; run < (end - first) * runs; run += workers) {
-        u32 index = first + run / runs;
-        Line line = line_at(c, index / shape[1], index % shape[1], run % runs * RUN, shape[2]);
+      for_each_run(shape, lines_per_part, part, worker, workers, [&](Line line) {
         V v[RUN];
-        in.read(bases, line, v);
-        reducer.add(state, line, v);
-      }
+        line.c = c;
+        input.read(bases, line, v);
+        own.add(state, line, v);
+      });
     return state;
   }
 
@@ -117,17 +175,25 @@ template <class V, class Reducer, class Out, class In> struct Reduce {
   }
 };
 
-// The second kernel: a sink of shape (1, groups, 1).
+// The second kernel. Each group has one part, whose workers merge the first kernel's `count` States.
 template <class Reducer, class States, class Out> struct Finish {
-  int shape[3], parts;
+  int count;
   States states;
   Out out;
 
-  BOTH void run(Bases bases, int, int group, int) const {
-    auto state = states.template as<const typename Reducer::State>(bases) + group * parts;
-    auto all = Reducer::empty();
-    for (int part = 0; part < parts; part++) all = Reducer::merge(all, state[part]);
-    out.template as<typename Reducer::Result>(bases)[group] = Reducer::finish(all);
+  typedef typename Reducer::State State;
+  static constexpr int parts = 1;
+
+  BOTH State add_up(Bases bases, int group, int, int worker, int workers) const {
+    const State* own = states.template as<const State>(bases) + group * count;
+    State all = Reducer::empty();
+    for (int part = worker; part < count; part += workers) all = merge(all, own[part]);
+    return all;
+  }
+
+  static BOTH State merge(const State& a, const State& b) { return Reducer::merge(a, b); }
+  BOTH void keep(Bases bases, int group, int, const State& state) const {
+    out.template as<typename Reducer::Result>(bases)[group] = Reducer::finish(state);
   }
 };
 

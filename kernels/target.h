@@ -56,3 +56,18 @@ BOTH void count_shared(u32* counter, u32 count) { *counter += count; }
 BOTH u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 BOTH float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 #endif
+
+// Hides how a pointer was made, so that a GPU finds each voxel from it with one multiply-add.
+template <class T> BOTH T* opaque(T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+#endif
+  return pointer;
+}
+
+// Most cards take 32 or 64 times as long over a double as over a float. Those for data centres do not.
+#if !defined(__CUDACC__) || __CUDA_ARCH__ == 700 || __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr bool FAST_DOUBLES = true;
+#else
+constexpr bool FAST_DOUBLES = false;
+#endif

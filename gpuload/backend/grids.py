@@ -51,8 +51,10 @@ def launch_shape(entry: str, x: int, y: int, z: int, tiled: bool = True) -> Shap
     along_z, along_y, along_x = block = (_tile if tiled or x > _GRID_LIMIT else _lines)(x, y, runs)
     if x > along_x * _GRID_LIMIT:
         raise ValueError(f"on a GPU, the first of three axes may have {along_x * _GRID_LIMIT} voxels at most, got {x}")
+    # A GPU has no instruction that divides. For n below 2^31, n // pieces is n * factor >> shift.
     pieces = -(-runs // along_z)
-    return Shape((pieces * -(-y // along_y), -(-x // along_x)), block, (x, y, z))
+    shift = 31 + (pieces - 1).bit_length()
+    return Shape((pieces * -(-y // along_y), -(-x // along_x)), block, (pieces, -(-(1 << shift) // pieces), shift))
 
 
 def grid_launcher(variant: Variant, function: Any) -> Kernel:

@@ -58,16 +58,16 @@ class Variant(NamedTuple):
         # Inlined, because CuPy's cache does not notice a change in an included file.
         return f"""{core}{"".join(text for structs, text in others if structs.intersection(used))}
 typedef {self.row} Row;
-static_assert(sizeof(Row) == {self.row_bytes}, "Python lays this row out differently");
+static_assert(sizeof(Aligned<Row>) == {self.row_bytes}, "Python lays this row out differently");
 {_CHECK_MEMBER}{self.checks}#ifdef __CUDACC__
 extern "C" __global__ void kernel(const Row* __restrict__ table, {arguments}) {{
   {bases}
-  {self.entry}(table, x, y, z, bases);
+  {self.entry}((const Aligned<Row>*)table, x, y, z, bases);
 }}
 #else
 extern "C" __attribute__((flatten)) void kernel(const Row* table, i64 rows, i64* next, {arguments}) {{
   {bases}
-  {self.entry}(table, rows, next, x, y, z, bases);
+  {self.entry}((const Aligned<Row>*)table, rows, next, x, y, z, bases);
 }}
 #endif
 """

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gpuload.primitives.reduce import assert_finite, statistics
+from gpuload.primitives.reduce import assert_finite, cut_into_parts, gather, statistics
 from gpuload.primitives.structs import Array, Pointer, Struct, f32, f64, i32, i64, u32
-from gpuload.primitives.volume import Scope, Volume
+from gpuload.primitives.volume import Volume
 
 MOST_BINS = 4096  # their running sums must fit in a GPU block's shared memory
 
@@ -19,18 +19,14 @@ _MOST_COUNTERS = 8192  # of all ranks together, which must fit in a GPU block's 
 _VOXELS_PER_PART, _MOST_PARTS = 1 << 16, 128
 
 
-def _gather(scope: Scope, row: Struct, groups: int, parts: Array, work: Array) -> None:
-    scope.launch(row, np.stack([np.full_like(parts, groups), parts, np.ones_like(parts)]), work, "gather")
-
-
 def _tally(volume: Volume, binner: Struct, bins: int, groups: int) -> tuple[Pointer, Array]:
     """A histogram for each part of each group, and the number of parts."""
     node, extent, _ = volume.in_memory_order()
-    parts = np.clip(volume.voxels // (groups * _VOXELS_PER_PART), 1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
+    parts, lines = cut_into_parts(extent, np.minimum(volume.voxels // (groups * _VOXELS_PER_PART), _MOST_PARTS))
     counts = volume.scope.allocate(groups * parts * bins * 4)
     sizes = {"shape": i32(extent), "channels_per_group": i32(volume.channels // groups), "parts": i32(parts)}
-    tally = Struct("Tally", bins, **sizes, binner=binner, out=counts, inner=node)
-    _gather(volume.scope, tally, groups, parts, volume.voxels)
+    tally = Struct("Tally", bins, **sizes, lines_per_part=i32(lines), binner=binner, out=counts, inner=node)
+    gather(volume.scope, tally, groups, parts, volume.voxels)
     return counts, parts
 
 
@@ -74,7 +70,7 @@ def percentiles_of(counted: Volume, percents: Sequence[float], channel_wise: boo
         keys = scope.allocate(size)
         sizes = {"shares": shares, "parts": i32(ranks), "counted_parts": i32(parts)}
         find = Struct("FindDigit", **sizes, digit=digit, counts=counts, out=keys)
-        _gather(scope, find, groups, i64(ranks), parts * groups << width)
+        gather(scope, find, groups, i64(ranks), parts * groups << width)
     scope.program.note("percentiles", counted.steps | {scope.position})
     return Percentiles(Struct("FoundPercentiles", step=i32(ranks * channel_wise), keys=keys), len(percents), groups)
 
@@ -95,6 +91,6 @@ def equalizer(counted: Volume, count: int, low: float, high: float) -> Struct:
     levels = scope.allocate(count * 4)
     fields = {"parts": i32(1), "counted_parts": i32(parts), "count": i32(count), "to": f32(low)}
     cumulate = Struct("CumulativeLevels", bins, **fields, to_span=f32(high - low), counts=counts, out=levels)
-    _gather(scope, cumulate, 1, i64(1), parts * bins)
+    gather(scope, cumulate, 1, i64(1), parts * bins)
     scope.program.note("histogram", counted.steps | {scope.position})
     return Struct("Equalize", costly=True, bins=binner, levels=levels)

@@ -10,24 +10,37 @@ import torch
 
 from gpuload.core.dtypes import WIDE
 from gpuload.primitives.structs import Array, Pointer, Struct, i32
-from gpuload.primitives.volume import Volume
+from gpuload.primitives.volume import Scope, Volume
 
-# Enough parts to fill a GPU with a few channels, and few enough for one thread to merge.
-_VOXELS_PER_PART, _MOST_PARTS = 1 << 15, 64
+# One patch makes a few blocks for each of a large GPU's multiprocessors, and a thread still reads several runs.
+_VOXELS_PER_PART, _MOST_PARTS = 1 << 13, 512
 _STATE_BYTES = 32  # no reducer's State or Result is larger
+
+
+def cut_into_parts(extent: Array, wanted: Array) -> tuple[Array, Array]:
+    """Returns the number of parts, which is `wanted` at most, and the number of lines in each but the last."""
+    lines = extent[0] * extent[1]
+    each = np.maximum(-(-lines // np.maximum(wanted, 1)), 1)
+    return -(-lines // each), each
+
+
+def gather(scope: Scope, row: Struct, groups: int, parts: Array, work: Array) -> None:
+    """Launches a block of workers for each part of each group."""
+    extent = np.ones((3, len(parts)), np.int64)
+    extent[0], extent[1] = groups, parts
+    scope.launch(row, extent, work, "gather")
 
 
 def _reduce(volume: Volume, reducer: Struct, groups: int, result_bytes: int) -> Pointer:
     scope, voxels = volume.scope, volume.voxels
     node, extent, _ = volume.in_memory_order()
-    parts = (voxels // (groups * _VOXELS_PER_PART)).clip(1, np.minimum(_MOST_PARTS, extent[0] * extent[1]))
+    parts, lines = cut_into_parts(extent, np.minimum(voxels // _VOXELS_PER_PART, _MOST_PARTS) // groups)
     states, out = scope.allocate(groups * parts * _STATE_BYTES), scope.allocate(groups * result_bytes)
     value = "double" if volume.dtype in WIDE and reducer.name in ("Audit", "Summary") else "float"
-    counts = {"groups": i32(groups), "channels_per_group": i32(volume.channels // groups), "parts": i32(parts)}
+    counts = {"channels_per_group": i32(volume.channels // groups), "parts": i32(parts), "lines_per_part": i32(lines)}
     first = Struct("Reduce", value, shape=i32(extent), **counts, reducer=reducer, out=states, inner=node)
-    scope.launch(first, np.array([np.full_like(parts, groups), parts, np.ones_like(parts)]), voxels, "gather")
-    shape = i32([[1], [groups], [1]])
-    scope.launch(Struct("Finish", reducer.name, shape=shape, parts=i32(parts), states=states, out=out), shape, parts)
+    gather(scope, first, groups, parts, voxels)
+    gather(scope, Struct("Finish", reducer.name, count=i32(parts), states=states, out=out), groups, i32(1), parts)
     return out
 
 

@@ -11,9 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from gpuload.core.sizes import rounded_up
+
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
+_ROW_ALIGNMENT = 16  # as in kernels/launch.h
 _C_TYPES = {"int32": "int", "int64": "i64", "uint32": "u32", "uint64": "u64", "float32": "float", "float64": "double"}
 
 
@@ -176,4 +179,5 @@ def _flat_layout(nested: np.dtype[Any]) -> np.dtype[Any]:
 
     formats, offsets = zip(*leaves(nested, 0), strict=True)
     names = [f"f{i}" for i in range(len(formats))]
-    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": nested.itemsize})
+    size = rounded_up(nested.itemsize, _ROW_ALIGNMENT)
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})

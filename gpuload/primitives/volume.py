@@ -269,7 +269,10 @@ class Volume:
         node, extent, order = self.in_memory_order()
         if order is not None:
             strides = np.concatenate([strides[:1], np.take_along_axis(strides[1:], order, axis=0)])
-        return store(node, dtype or self.dtype, self.channels, extent, out, strides, order is not None), extent
+        sink = store(node, dtype or self.dtype, self.channels, extent, out, strides, order is not None)
+        if self.channels == 1 and self.scope.program.device.is_gpu:
+            sink = Struct("OneChannel", sink=sink)
+        return sink, extent
 
     def stored(self, row_major_order: bool = False) -> Volume:
         """Evaluated into working memory, in the rows of the mask."""

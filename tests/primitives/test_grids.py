@@ -30,3 +30,11 @@ def test_a_plain_copy_takes_whole_lines():
 def test_a_first_axis_too_long_for_a_grid_is_refused():
     with pytest.raises(ValueError, match="first of three axes"):
         launch_shape("sweep", 300_000, 2, 2)
+
+
+@pytest.mark.parametrize("z", [1, 96, 257, 600, 10**6, 2**30])
+def test_the_factor_and_the_shift_divide_any_block_number(z):
+    pieces, factor, shift = launch_shape("sweep", 1, 9, z, False).numbers
+    last = (2**31 - 1) // pieces * pieces
+    assert factor < 2**32
+    assert all(n * factor >> shift == n // pieces for n in (0, pieces - 1, pieces, last - 1, last, 2**31 - 1))
