@@ -2,7 +2,7 @@
 
 // A painter: puts `fill` where the locator points outside the faces of the edge voxels. The locator's positions are
 // `lead` voxels ahead of the true ones.
-template <class Locator, class Fill> struct FillOutside {
+template <class Locator, class Fill> struct FillBeyondFaces {
   int size[3];
   float lead;
   Locator locator;

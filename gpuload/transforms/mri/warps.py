@@ -47,7 +47,7 @@ def _read(volume: Volume, locator: Struct, blend: bool, fill: Struct | None, dty
     result = located(volume, locator, Sampler("Linear" if blend else "Floor", "Border"))
     if fill is None:
         return pointwise.typed(result, volume, dtype, exact=True)
-    painter = Struct("FillOutside", size=size, lead=f32(0 if blend else 0.5), locator=locator, fill=fill)
+    painter = Struct("FillBeyondFaces", size=size, lead=f32(0 if blend else 0.5), locator=locator, fill=fill)
     return pointwise.paint(result, painter, dtype, exact=True)
 
 
