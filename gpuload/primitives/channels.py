@@ -80,7 +80,7 @@ def rearranged(volume: Volume, axes: Sequence[int | None], layout: Layout = "fir
         return volume.but(layout=layout)
 
     source = volume.node
-    if not isinstance(source, Source) or source.in_host is not None or source.stored is not None:
+    if not isinstance(source, Source) or not source.is_direct:
         source = volume.stored().node
     assert isinstance(source, Source)
     rows = volume.scope.count
