@@ -104,7 +104,7 @@ def _pad_or_crop(owner: Any, effect: Effect, margins: Array | None = None) -> Op
 
 def _resample(owner: Any, effect: Effect) -> Operation:
     settings = effect.settings("dtype", "mode", "padding_mode", "align_corners")
-    return effect.by(owner, src_affine=torch.tensor(effect.affine), **settings)
+    return effect.by(owner, src_affine=torch.tensor(effect.affine, device="cpu"), **settings)
 
 
 def _resize(owner: Any, effect: Effect) -> Operation:
@@ -130,7 +130,7 @@ def _affine(owner: Any, effect: Effect) -> Operation:
     centred[:-1, -1] += centred[:-1, :-1] @ (effect.after - 1) / 2 - (effect.before - 1) / 2
     more = ("align_corners",) if hasattr(effect.step, "align_corners") else ()
     settings = effect.settings("mode", "padding_mode", *more)
-    return effect.by(owner, affine=torch.tensor(centred), do_resampling=effect.record.applied, **settings)
+    return effect.by(owner, affine=torch.tensor(centred, device="cpu"), do_resampling=effect.record.applied, **settings)
 
 
 def _flip(owner: Any, effect: Effect) -> Operation:
