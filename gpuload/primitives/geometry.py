@@ -76,7 +76,7 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     if (padding := PADDINGS[mode]) is not None:
         return moved.changed(node=Struct("Folded", padding, **box, inner=volume.node))
     # In the volume's type already, since a later step that is fused with this one would not see it rounded.
-    given = torch.tensor(value, dtype=torch.float64) if volume.dtype.is_floating_point else torch.tensor(int(value))
+    given = torch.from_numpy(np.array(float(value) if volume.dtype.is_floating_point else int(value)))
     return moved.changed(node=Struct("Window", **box, fill=f64(given.to(volume.dtype).item()), inner=volume.node))
 
 

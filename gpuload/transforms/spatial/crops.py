@@ -26,7 +26,7 @@ def _numbers_in_sample(trace: Trace, key: Key) -> Array:
     trace.require(key)
     held = trace.values[key]
     values: Any = tensors_of(held) if isinstance(held, Volume) else held
-    rows = [torch.as_tensor(value).cpu().double().flatten().round().long().numpy() for value in values]
+    rows = [torch.as_tensor(value, device="cpu").double().flatten().round().long().numpy() for value in values]
     for row, entries in enumerate(rows):
         if len(entries) != len(rows[0]):
             raise trace.error(f"it has {len(entries)} entries, and in other samples {len(rows[0])}", key, row)

@@ -58,9 +58,9 @@ def _masks_of(grid: Volume, lists: Sequence[Sequence[Any]]) -> Volume:
     """A channel for each of a row's lists of flat indices."""
     masks = []
     for row, of_row in enumerate(lists):
-        mask = torch.zeros(len(of_row), *grid.shape[:, row], dtype=torch.bool)
+        mask = torch.zeros(len(of_row), *grid.shape[:, row], dtype=torch.bool, device="cpu")
         for channel, listed in zip(mask, of_row, strict=True):
-            flat = torch.as_tensor(listed).cpu().long().flatten()
+            flat = torch.as_tensor(listed, device="cpu").long().flatten()
             if ((flat < 0) | (flat >= channel.numel())).any():
                 cause = f"an index of a crop's centre lies outside its size {tuple(channel.shape)}"
                 raise DataError(cause, grid.history.origin(row).source, grid.key)
@@ -84,7 +84,7 @@ def thinned(classes: Volume, count: int, most: int) -> Volume:
     classes.scope.program.note("thin the classes, read back", classes.steps | {classes.scope.position})
     kept = []
     for tensor in tensors_of(classes):
-        kept.append(torch.full(tensor.shape, -1, dtype=torch.int16 if count < 2**15 else torch.int32))
+        kept.append(torch.full(tensor.shape, -1, dtype=torch.int16 if count < 2**15 else torch.int32, device="cpu"))
         each = class_indices(tensor, count) if len(tensor) == 1 else class_indices(tensor >= 0, 0)
         for number, flat in enumerate(each):
             chosen = flat if len(flat) <= most else flat[np.linspace(0, len(flat) - 1, most).round().astype(np.int64)]
@@ -175,7 +175,7 @@ class _ClassLists(_Listing):
         if self.max_samples_per_class:
             classes = thinned(classes, count, self.max_samples_per_class)
         if classes.channels > 1:  # a voxel may be in several classes
-            classes, count = centres.class_weights(classes, count).but(dtype=torch.bool), 0
+            classes, count = centres.class_weights(classes, count).but(dtype=torch.bool, device="cpu"), 0
         return [classes.changed().but(deliver="class indices", tracked=False, classes=count)]
 
 
