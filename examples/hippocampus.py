@@ -86,5 +86,7 @@ with torch.no_grad():
     for batch in validation:
         batch["pred"] = sliding_window_inference(batch["image"].to(device), patch, 4, model)
         for item in map(finish, decollate_batch(batch)):
-            dice([one_hot(item["pred"])], [one_hot(load(item["label"].meta["filename_or_obj"]))])
+            dice(
+                [one_hot(item["pred"])], [one_hot(load(item["label"].meta["filename_or_obj"]).to(item["pred"].device))]
+            )
 print(f"Dice {dice.aggregate().item():.3f}")

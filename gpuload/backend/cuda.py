@@ -18,41 +18,13 @@ from gpuload.backend.device import Device, Kernel, Memory
 from gpuload.backend.grids import grid_launcher
 from gpuload.backend.host import anonymous_memory
 from gpuload.backend.releaser import Releaser
+from gpuload.backend.toolkit import import_cupy
 from gpuload.backend.variant import Extent, Variant
-from gpuload.core.errors import SetupError
 
 NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTERS = 91  # cudaDevAttrCanUseHostPointerForRegisteredMem
-
-
-def install_command() -> str:
-    major = (torch.version.cuda or "13").split(".")[0]
-    return f'pip uninstall -y cupy-cuda12x cupy-cuda13x && pip install "cupy-cuda{major}x[ctk]"'
-
-
-def _import_cupy() -> Any:
-    """CuPy, once it has shown that it can compile for torch's version of CUDA."""
-    try:
-        import cupy
-
-        theirs = cupy.cuda.runtime.runtimeGetVersion() // 1000
-        if str(theirs) != str(torch.version.cuda).split(".")[0]:
-            raise ImportError(f"it is built for CUDA {theirs}, and torch for CUDA {torch.version.cuda}")
-        cupy.RawModule(code='extern "C" __global__ void probe() {}').get_function("probe")
-    except Exception as error:  # a missing library surfaces as almost any type
-        raise SetupError(
-            f"gpuload needs CuPy to use the GPU, and it does not work here ({error}). Run: {install_command()}\n"
-            'To load on the CPU instead, pass device="cpu".'
-        ) from error
-    return cupy
-
-
-def toolkit_versions() -> tuple[str, str]:
-    """CuPy's and NVRTC's. Raises SetupError unless they work together with torch."""
-    cupy = _import_cupy()
-    return cupy.__version__, "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
 
 
 class CudaDevice(Device):
@@ -62,7 +34,7 @@ class CudaDevice(Device):
         super().__init__(torch.device("cuda", index))
         self._index = index
         with self._current():
-            self._cupy = _import_cupy()
+            self._cupy = import_cupy(index)
         self._side = {purpose: torch.cuda.Stream(index) for purpose in ("fill", "upload", "cache")}  # type: ignore[no-untyped-call]
         self._streams: dict[int, Any] = {}
         self._releaser = Releaser(self._current(), self._cupy.cuda.runtime.deviceSynchronize)

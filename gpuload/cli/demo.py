@@ -13,6 +13,7 @@ import typer
 
 from gpuload import CacheDataset, DataLoader, transforms
 from gpuload.cli.common import Cases, Seed, TaskFolder, VramBudget, opened_task, say
+from gpuload.cli.doctor import require_a_usable_gpu
 from gpuload.cli.recipe import SCANS_PER_BATCH, training_recipe, validation_recipe
 from gpuload.cli.task import Task
 from gpuload.cli.training import Batch, Trainer
@@ -29,6 +30,7 @@ def demo(
     seed: Seed = 0,
 ) -> None:
     """Cache a segmentation task and train a small 3D U-Net on it. Uses the GPU if there is one."""
+    require_a_usable_gpu()
     with opened_task(data, cases, seed) as task:
         _run(task, steps, vram_budget, seed)
 

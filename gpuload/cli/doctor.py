@@ -17,7 +17,7 @@ import torch
 import typer
 
 import gpuload
-from gpuload.backend import compiler, cuda
+from gpuload.backend import compiler, toolkit
 from gpuload.cli.common import say
 from gpuload.core.errors import SetupError
 from gpuload.core.memory import cores, ram
@@ -71,21 +71,30 @@ def checks() -> Iterator[Check]:
     yield _torch(driver, has_gpu)
     yield nvml
     yield _driver(driver, has_gpu)
-    toolkit, host_compiler = _toolkit(has_gpu), _compiler(has_gpu)
-    yield from toolkit
+    cards = [_card(index) for index in range(torch.cuda.device_count() if has_gpu else 0)]
+    yield from cards
+    is_too_old = has_gpu and cards[torch.cuda.current_device()].status != "ok"
+    cupy, host_compiler = [] if is_too_old else _cupy(has_gpu), _compiler(has_gpu)
+    yield from cupy
     yield host_compiler
     yield from _memory()
-    gpus = range(torch.cuda.device_count()) if has_gpu else ()
-    for index in gpus:
-        card = torch.cuda.get_device_properties(index)
-        yield Check("ok", f"GPU {index}", f"{card.name}, {format_size(card.total_memory)}")
-    if has_gpu and toolkit[0].status == "ok":
+    if has_gpu and cupy and cupy[0].status == "ok":
         yield _self_test("cuda", "FAIL")
     if host_compiler.status == "ok":
         yield _self_test("cpu", "note" if has_gpu else "FAIL")
     for module, (purpose, packages) in _EXTRAS.items():
         if importlib.util.find_spec(module) is None:
             yield Check("note", module, f"not installed; needed only for {purpose}", f"pip install {packages}")
+
+
+def require_a_usable_gpu() -> None:
+    """Raises SetupError if the machine has a GPU that torch cannot use, so that nobody trains on the CPU unawares."""
+    if not torch.cuda.is_available() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        check = _torch(_nvml(False)[0], False)
+        if check.status == "FAIL":
+            raise SetupError(
+                f'torch is {check.found}. Run: {check.cure}\nTo use the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+            )
 
 
 def _version(distribution: str) -> str | None:
@@ -118,16 +127,28 @@ def _torch(driver: Driver | None, has_gpu: bool) -> Check:
     built = f"{torch.__version__}, built {f'for CUDA {torch.version.cuda}' if torch.version.cuda else 'without CUDA'}"
     if has_gpu or driver is None or not driver.gpus:
         return Check("ok", "torch", built)
-    if not torch.version.cuda:
-        index = " --index-url https://download.pytorch.org/whl/cu126" * (driver.cuda_major < 13)
-        return Check(
-            "FAIL", "torch", f"{built}, but there is a GPU", f"pip uninstall -y torch && pip install torch{index}"
-        )
+    if (torch_major := toolkit.torch_cuda_major()) is None or torch_major > driver.cuda_major:
+        why = f"the driver is for CUDA up to {driver.cuda_major}.x" if torch_major else "there is a GPU"
+        fits = driver.cuda_major >= min(_DRIVERS)
+        cure = toolkit.torch_command(min(driver.cuda_major, 13)) if fits else _driver_command(torch_major or 13)
+        return Check("FAIL", "torch", f"{built}, but {why}", cure)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         found = f"{built}; it sees no GPU with CUDA_VISIBLE_DEVICES={visible!r}"
         return Check("note", "torch", found, "unset CUDA_VISIBLE_DEVICES")
-    why = 'python -c "import torch; torch.cuda.init()" prints the reason'
-    return Check("FAIL", "torch", f"{built}; it cannot use the GPU that the driver reports", why)
+    asking = 'python -c "import torch; torch.cuda.init()"  # prints the reason'
+    return Check("FAIL", "torch", f"{built}, but it cannot use the GPU that the driver reports", asking)
+
+
+def _driver_command(cuda_major: int) -> str:
+    known = cuda_major in _DRIVERS
+    return f"sudo apt-get install nvidia-driver-{_DRIVERS[cuda_major]}" if known else "update the driver"
+
+
+def _card(index: int) -> Check:
+    if too_old := toolkit.check_card(index):
+        return Check("FAIL" if index == torch.cuda.current_device() else "note", f"GPU {index}", *too_old)
+    card = torch.cuda.get_device_properties(index)
+    return Check("ok", f"GPU {index}", f"{card.name}, {format_size(card.total_memory)}")
 
 
 def _driver(driver: Driver | None, has_gpu: bool) -> Check:
@@ -137,14 +158,13 @@ def _driver(driver: Driver | None, has_gpu: bool) -> Check:
         cure = "if there is an NVIDIA GPU: sudo ubuntu-drivers install, or in a container docker run --gpus all"
         return Check("note", "driver", "none found, so the kernels run on the CPU", cure)
     found = f"{driver.version}, for CUDA up to {driver.cuda_major}.x"
-    needed = int((torch.version.cuda or "0").split(".")[0])
+    needed = toolkit.torch_cuda_major() or 0
     if has_gpu or needed <= driver.cuda_major:
         return Check("ok", "driver", found)
-    cure = f"sudo apt-get install nvidia-driver-{_DRIVERS[needed]}" if needed in _DRIVERS else "update the driver"
-    return Check("FAIL", "driver", f"{found}, but torch needs CUDA {needed}", cure)
+    return Check("FAIL", "driver", f"{found}, but torch needs CUDA {needed}", _driver_command(needed))
 
 
-def _toolkit(has_gpu: bool) -> list[Check]:
+def _cupy(has_gpu: bool) -> list[Check]:
     installed = [name for name in ("cupy", "cupy-cuda12x", "cupy-cuda13x") if _version(name)]
     if not has_gpu:
         found = f"{', '.join(installed) or 'not installed'}; not used without a GPU"
@@ -152,11 +172,11 @@ def _toolkit(has_gpu: bool) -> list[Check]:
     try:
         if len(installed) > 1:
             raise SetupError(f"{' and '.join(installed)} overwrite each other's files")
-        versions = cuda.toolkit_versions()
+        cupy = toolkit.import_cupy(torch.cuda.current_device())
     except SetupError as error:
         cause = " ".join(str(error.__cause__ or error).split())
-        return [Check("FAIL", "CuPy", cause, cuda.install_command()), Check("note", "NVRTC", "untested without CuPy")]
-    return [Check("ok", "CuPy", versions[0]), Check("ok", "NVRTC", versions[1])]
+        return [Check("FAIL", "CuPy", cause, toolkit.cupy_command()), Check("note", "NVRTC", "untested without CuPy")]
+    return [Check("ok", "CuPy", cupy.__version__), Check("ok", "NVRTC", "{}.{}".format(*cupy.cuda.nvrtc.getVersion()))]
 
 
 def _compiler(has_gpu: bool) -> Check:

@@ -10,6 +10,7 @@ import torch
 import gpuload
 from gpuload import transforms as T
 from gpuload.backend import compiler, get_device
+from gpuload.backend.cuda import CudaDevice
 from gpuload.core.memory import ram
 from tests.nvrtc import compile_errors
 from tests.support import apply, assert_same, volume
@@ -43,12 +44,10 @@ def test_no_compiler_gives_the_install_command(monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["12.8", "13.0"])
-def test_a_gpu_without_cupy_gives_the_install_command_and_never_the_cpu(monkeypatch, version):
+def test_a_gpu_without_cupy_gives_the_install_command_and_never_the_cpu(gpu, monkeypatch, version):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", version)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 7)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+    monkeypatch.setattr("gpuload.backend._cuda", CudaDevice)  # and not the one that earlier tests have made
     with pytest.raises(gpuload.SetupError, match=rf'pip install "cupy-cuda{version[:2]}x'):
         gpuload.Dataset([volume((1, 2, 2))])[0]
 
