@@ -14,7 +14,7 @@ import numpy as np
 from gpuload import io
 from gpuload.cache.entries import Entries
 from gpuload.cache.object_sizes import bytes_in
-from gpuload.cache.packing import CheckResults, pack
+from gpuload.cache.slabs import CheckResults, write_slab
 from gpuload.core.draws import derive
 from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.memory import is_on_local_disk, ram
@@ -148,7 +148,7 @@ class Builder:
         for trace in traces:
             if trace.is_cropped:
                 raise trace.error("a step marked deterministic returned a list, and only one result can be cached")
-        built = [pack(trace) for trace in traces]
+        built = [write_slab(trace) for trace in traces]
         results = [np.diff(entries.slabs[0].bounds) + _value_bytes(entries) for entries in built]
         self._largest = max(self._largest, *(int(sizes.max()) for sizes in results))
         self._growth = max(self._growth or 1, sum(int(sizes.sum()) for sizes in results) / max(size, 1))
@@ -160,7 +160,7 @@ class Builder:
         def start(order: Array) -> Trace:
             return self.trace(entries.take(order), samples[order], order)
 
-        return [pack(trace) for trace in lower_in_groups(start, np.arange(len(entries)), steps)]
+        return [write_slab(trace) for trace in lower_in_groups(start, np.arange(len(entries)), steps)]
 
     def trace(
         self, entries: Entries, samples: Array, order: Array, scope: tuple[Setting, Program] | None = None
