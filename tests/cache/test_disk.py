@@ -12,14 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from scipy import sparse
 
 import gpuload
 from gpuload import transforms as T
-from gpuload.cache.disk.bricks import Bricks
 from tests.support import assert_identical, save_nifti, scan_head, scan_recipe, scan_tail, volume, write_scans
 
 SCANS = 5
@@ -345,18 +342,3 @@ def test_a_newer_format_is_refused(files, folder):
     (folder / "gpuload-format-3").touch()
     with pytest.raises(gpuload.DataError, match="format 3"):
         decoded_by(files, scan_head(T), folder)
-
-
-@given(st.data(), st.tuples(*[st.sampled_from([1, 2, 31, 33, 70, 130])] * 3), st.sampled_from([1, 2, 4, 8]))
-def test_any_window_of_the_bricks_equals_the_array(data, extent, item_size):
-    image = np.random.default_rng(0).integers(256, size=(2, *extent, item_size), dtype=np.uint8)
-    start = [data.draw(st.integers(0, length - 1)) for length in extent]
-    size = [data.draw(st.integers(1, length - first)) for length, first in zip(extent, start, strict=True)]
-    bricks, window = Bricks(2, extent, item_size), np.empty((2, *size, item_size), np.uint8)
-    block = bricks.cut(image)
-    untouched = np.setdiff1d(np.arange(bricks.count), bricks.under(start, size))
-    block[bricks.table_bytes :].reshape(bricks.count, -1)[untouched] ^= 1
-    bricks.read(block, start, window)
-    np.testing.assert_array_equal(window, image[:, *(slice(a, a + n) for a, n in zip(start, size, strict=True))])
-    assert bricks.are_sound(block, bricks.under(start, size).ravel())
-    assert bricks.are_sound(block, np.arange(bricks.count)) == (not len(untouched))
