@@ -7,6 +7,7 @@ from gpuload.datasets.dataset import CacheDataset, Dataset
 from gpuload.datasets.partition import partition_dataset
 from gpuload.datasets.persistent import LMDBDataset, PersistentDataset
 from gpuload.datasets.public import DecathlonDataset, MedMNISTDataset, MedNISTDataset
+from gpuload.interop.adapters import adopt
 from gpuload.io import datalist, load_decathlon_datalist, read
 from gpuload.loader.collate import list_data_collate, pad_list_data_collate
 from gpuload.loader.loader import DataLoader
@@ -16,7 +17,10 @@ from gpuload.primitives.tags import metadata
 from gpuload.profiling import profile
 from gpuload.tools.restore import restore
 from gpuload.tools.verify import verify
+from gpuload.transforms.compose import register_translator
 from gpuload.transforms.own import batched, deterministic
+
+register_translator(adopt)
 
 __all__ = [
     "CacheDataset",

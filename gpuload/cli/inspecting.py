@@ -16,10 +16,10 @@ import gpuload
 from gpuload.cli.common import Seed, VramBudget, output_file, output_picture, say, usage_errors
 from gpuload.cli.script import Target, blamed_on, loader_from, refusal
 from gpuload.core.errors import DataError
+from gpuload.loader.preview import draw_batches
 from gpuload.loader.seeding import generators_seeded
 from gpuload.profiling.report import Report, side_by_side
 from gpuload.profiling.timeline import plot_timelines
-from gpuload.tools.preview import draw_batches
 
 
 def profile(
@@ -37,7 +37,7 @@ def profile(
 ) -> None:
     """Show where a loader's time goes, and what to do about it."""
     loader = loader_from(target)
-    wraps = wrap and isinstance(loader, torch.utils.data.DataLoader)
+    wraps = wrap and isinstance(loader, torch.utils.data.DataLoader) and not isinstance(loader, gpuload.DataLoader)
     if vram_budget is not None and not wraps:
         raise typer.BadParameter(
             "it is for gpuload.wrap, and this loader is not being wrapped", param_hint="--vram-budget"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,30 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from torch.utils.data import Subset
 
 from gpuload.backend import DeviceLike, check_device
 from gpuload.cache.cache import Cache
 from gpuload.cache.disk.store import FileStore, Store
-from gpuload.cache.entries import Entries
-from gpuload.core.draws import derive
 from gpuload.core.dtypes import as_dtype
 from gpuload.core.errors import DataError
 from gpuload.core.options import Options
 from gpuload.core.sizes import Budget, Size
-from gpuload.interop.monai import adopt
-from gpuload.loader.delivery import Delivery, Metadata
-from gpuload.loader.gathering import with_entries
-from gpuload.loader.schedule import Span
-from gpuload.loader.tail import Tail
+from gpuload.interop.adapters import adopt
+from gpuload.interop.watch import ArgumentWatch, Snapshot
+from gpuload.loader.indexing import CachedItems
 from gpuload.plan import Split
 from gpuload.plan.report import Plan
 from gpuload.transforms.arguments import is_number, option, require, whole_numbers
-from gpuload.transforms.base import Transform
 from gpuload.transforms.compose import Callables, Compose
-from gpuload.transforms.direct import torch_seed
 
 OnError = Literal["raise", "skip"]
 Folder = str | os.PathLike[str]
@@ -54,7 +45,7 @@ def _snapshot(data: Sequence[Any]) -> Sequence[Any]:
     return [dict(item) if type(item) is dict else item for item in data] if isinstance(data, list) else data
 
 
-class Dataset(torch.utils.data.Dataset[Any]):
+class Dataset(CachedItems):
     """Caches nothing: the loader's threads build every sample again, ahead of the loop.
 
     `device` is where the kernels run and the results arrive; by default torch's current GPU at first use, or the CPU.
@@ -74,10 +65,25 @@ class Dataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         _check_data(data)
         check_device(device)
-        self._data, self._transform = data, transform
+        self._data = data
         skips_errors = option("on_error", on_error, ("raise", "skip")) == "skip"
         options = Options(device, capacity=self._capacity(), skips_errors=skips_errors, **self._presets)
-        self.cache = Cache(_snapshot(data), _split(transform, data), options)
+        super().__init__(Cache(_snapshot(data), _split(transform, data), options), transform)
+        self._watch()
+
+    def _watch(self) -> None:
+        # A copy of the list is made only for a plain one, and its arrays are cached as they were.
+        self._watches = (
+            Snapshot([], True, [self._data] * isinstance(self._data, list)),
+            ArgumentWatch([self._transform], [self.cache.split]),
+        )
+
+    def follow_changes(self) -> None:
+        has_same_items, has_new_recipe = self._watches[0].holds(), self._watches[1].has_changed()
+        if has_new_recipe:
+            self.transform = self._transform
+        if not has_same_items:
+            self.set_data(self._data)
 
     def _capacity(self) -> int:
         return 0
@@ -95,6 +101,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         _check_data(data)
         self._data = data
         self.cache.replace(_snapshot(data), capacity=self._capacity())
+        self._watch()
 
     @property
     def transform(self) -> Any:
@@ -104,6 +111,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def transform(self, transform: Callables) -> None:
         self._transform = transform
         self.cache.replace(self.cache.data, _split(transform, self.cache.data))
+        self._watch()
 
     @property
     def plan(self) -> Plan:
@@ -112,34 +120,6 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @property
     def skipped(self) -> dict[int, DataError]:
         return self.cache.skipped
-
-    def next_seed(self) -> int:
-        return self._transform.next_seed() if isinstance(self._transform, Transform) else torch_seed()
-
-    def __len__(self) -> int:
-        return len(self.cache.data)
-
-    def __getitem__(self, index: Any) -> Any:
-        """One finished sample, or the list of its crops. A slice or a list of indices gives a Subset."""
-        if isinstance(index, slice):
-            return Subset(self, range(len(self))[index])
-        if np.ndim(index):
-            return Subset(self, index)
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is outside a dataset of {len(self)} samples")
-        engine, samples = self.cache.tiers, np.array([operator.index(index) % len(self)])
-        engine.check_files(samples)
-        keys = derive(self.next_seed() if engine.split.tail else 0, samples)
-        tail = Tail(engine.split, engine.setting, Delivery(metadata=Metadata()))
-
-        def finished(span: Span, entries: Entries) -> Any:
-            item = tail.item(span, entries)
-            engine.hits[entries.tiers[0]] += 1
-            return item
-
-        item = with_entries(engine, Span(0, np.arange(2), samples, keys), np.arange(len(self)), [], finished)
-        engine.flush()
-        return item
 
 
 class CacheDataset(Dataset):
@@ -189,7 +169,11 @@ class CacheDataset(Dataset):
         self.cache_dir = None if cache_dir is None else Path(cache_dir).expanduser().resolve()
         budgets = {"vram": vram_budget, "host": host_budget, "disk": disk_budget}
         self._presets = {
-            **{tier: Budget.parse(size, f"{tier}_budget") for tier, size in budgets.items() if size is not None},
+            **{
+                tier: Budget.parse(size, f"{tier}_budget", tier == "vram")
+                for tier, size in budgets.items()
+                if size is not None
+            },
             "store": None if self.cache_dir is None else self._store(self.cache_dir),
             "fills_first": not runtime_cache,
             "workers": None if num_workers is None else max(1, num_workers),

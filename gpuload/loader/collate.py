@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuload.interop.batch_form import BatchForm
 from gpuload.primitives.collate import collate
 from gpuload.primitives.items import is_image, packed, unpacked
 from gpuload.primitives.tags import metadata, tags_in
@@ -39,3 +40,12 @@ def pad_list_data_collate(batch: Sequence[Any], method: str = "symmetric", mode:
             for values in padded if len({image.shape for image in images}) > 1 else ():
                 values[key] = pad(values[key] if isinstance(values[key], torch.Tensor) else torch.tensor(values[key]))
     return list_data_collate([[packed(form, values) for form, values in zip(forms, padded, strict=True)]])
+
+
+def collate_tagged(form: BatchForm | None, items: list[Any]) -> Any:
+    """Collates as `list_data_collate`, and gives `form` to the images that are tagged in every item."""
+    batch = list_data_collate(items)
+    if form is None:
+        return batch
+    tags = [tags_in(crop) for crop in _flattened(items)]
+    return form.batch(batch, {key: [row[key] for row in tags] for key in tags[0] if all(key in row for row in tags)})

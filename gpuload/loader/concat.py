@@ -2,126 +2,134 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from functools import partial
-from itertools import islice
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from gpuload.cache.cache import Cache, CacheStats
+from gpuload.cache.cache import Cache
 from gpuload.core.draws import derive
-from gpuload.core.sizes import Budget, Size
-from gpuload.loader.collate import list_data_collate
-from gpuload.loader.delivery import Delivery, Metadata, on_device
-from gpuload.loader.order import EpochSampler, Order, below_subsets, indices_below_subsets
-from gpuload.loader.route import Batches, KernelRoute, Route
+from gpuload.core.options import Options
+from gpuload.loader.delivery import Delivery, on_device
+from gpuload.loader.fetcher import END, Cursor, Fetcher
+from gpuload.loader.fused import FusedCursor, FusedFetcher, Planner
+from gpuload.loader.order import Pass, seed_of
+from gpuload.loader.schedule import Schedule, Span, row_seeds
+from gpuload.loader.subsets import below_subsets, indices_below_subsets
+from gpuload.plan import Split
 from gpuload.plan.report import Plan
-from gpuload.primitives.tags import tags_in
+from gpuload.primitives.structs import Array
+from gpuload.transforms.compose import Compose
 
-_MOST_PLANNED_BATCHES = 1 << 16
-
-
-def part_of(size: Size | None, share: float, name: str) -> Size | None:
-    if size is None:
-        return None
-    budget = Budget.parse(size, name)
-    return f"{100 * budget.amount * share:.6f}%" if budget.is_share else int(budget.amount * share)
+# The parts plan and prefetch within stretches of this many samples.
+_STRETCH = 1 << 12
 
 
-def collate_tagged(metadata: Metadata | None, items: list[Any]) -> Any:
-    """As `list_data_collate`, with `metadata` for the images that are tagged in every item."""
-    batch = list_data_collate(items)
-    if metadata is None:
-        return batch
-    tags = [tags_in(crop) for item in items for crop in (item if isinstance(item, list) else [item])]
-    return metadata.batch(
-        batch, {key: [row[key] for row in tags] for key in tags[0] if all(key in row for row in tags)}
-    )
+class _PartSchedule(Schedule):
+    """The rows of a stretch of batches that belong to one part. Batches with none of them are left out."""
+
+    def __init__(self, samples: Array, span: Span) -> None:
+        super().__init__(samples, 0)
+        self._span = span
+
+    def span(self, first: int, rows: int) -> Span:
+        return self._span.part(first, self._span.batches).up_to(rows)
 
 
-class Caches:
-    """Those of all parts. A budget is divided by their numbers of samples."""
+class _ConcatCursor(Cursor):
+    """Each part draws from a seed of its own, by the position of a row among that part's rows."""
 
-    def __init__(self, caches: Sequence[Cache]) -> None:
-        self.parts = caches
+    def __init__(
+        self, run: Pass, first: int, planners: Sequence[Planner], pools: list[Array], fetcher: ConcatFetcher
+    ) -> None:
+        self._run, self._planners, self._pools, self._delivery = run, planners, pools, fetcher.delivery
+        self._below, self._starts = fetcher.layout()
+        self._span: Span | None = None
+        self._cursors: list[FusedCursor] = []
+        seeds = derive(run.draws.seed % 2**64, np.arange(len(planners))).tolist()
+        self._seeds = [seed_of(run.draws._replace(seed=seed)) for seed in seeds]
+        # A resumed pass counts the rows that it leaves out. One that was reopened only needs positions not yet used.
+        self._positions = [0 if first == run.start + run.done else first << 32] * len(planners)
+        while (
+            run.done and (start := run.start if self._span is None else self._span.first + self._span.batches) < first
+        ):
+            if not self._begin_stretch(start).batches:
+                break
 
-    def stats(self) -> CacheStats:
-        return CacheStats(*map(sum, zip(*(dataclasses.astuple(c.stats()) for c in self.parts), strict=True)))
+    def _begin_stretch(self, first: int) -> Span:
+        self.close()
+        span, end = self._run.schedule.span(first, _STRETCH), self._run.end
+        span = span if end is None else span.part(0, min(span.batches, end - first))
+        samples, batch_of = self._below[span.samples], np.repeat(np.arange(span.batches), np.diff(span.starts))
+        self._owners = np.searchsorted(self._starts, samples, side="right") - 1
+        self._batches: list[Array] = []  # For each part, the batches of the stretch that it has rows in.
+        for part, planner in enumerate(self._planners):
+            rows = self._owners == part
+            batches, counts = np.unique(batch_of[rows], return_counts=True)
+            seeds = row_seeds(self._seeds[part], self._run.draws.epoch, self._positions[part] + np.arange(rows.sum()))
+            self._positions[part] += len(seeds)
+            own = Span(0, np.append(0, counts.cumsum()), samples[rows] - self._starts[part], seeds)
+            self._batches.append(batches)
+            self._cursors.append(planner.open(_PartSchedule(self._pools[part], own), None))
+        self._span = span
+        return span
 
-    def fill(self) -> None:
-        for cache in self.parts:
-            cache.fill()
+    def _parts_of(self, number: int) -> tuple[list[int], dict[int, int]]:
+        """Returns the part of each row of a batch, and the number that the batch has in each of those parts."""
+        span = self._span
+        if span is None or not span.first <= number < span.first + span.batches:
+            span = self._begin_stretch(number)
+        if not span.batches:
+            return [], {}
+        index = number - span.first
+        owners = self._owners[span.starts[index] : span.starts[index + 1]].tolist()
+        return owners, {part: int(self._batches[part].searchsorted(index)) for part in set(owners)}
 
-    def clear(self) -> None:
-        for cache in self.parts:
-            cache.clear()
+    def has_stale_files(self, number: int) -> bool:
+        return any(self._cursors[part].has_stale_files(own) for part, own in self._parts_of(number)[1].items())
 
-    def set_budget(self, **budgets: Size | None) -> None:
-        total = sum(len(cache.data) for cache in self.parts)
-        for cache in self.parts:
-            cache.set_budget(**{name: part_of(size, len(cache.data) / total, name) for name, size in budgets.items()})
-
-
-class Plans:
-    launches = None
-
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._plans = plans
-
-    @property
-    def fallbacks(self) -> list[str]:
-        return [fallback for plan in self._plans for fallback in plan.fallbacks]
-
-    @property
-    def remarks(self) -> list[str]:
-        return [remark for plan in self._plans for remark in plan.remarks]
-
-    def __repr__(self) -> str:
-        return "\n\n".join(f"Part {number} of the ConcatDataset: {plan}" for number, plan in enumerate(self._plans))
-
-
-class ConcatRoute(Route):
-    """The `parts` deliver lists of items, which `delivery` collates."""
-
-    def __init__(self, dataset: Any, parts: Sequence[KernelRoute], delivery: Delivery) -> None:
-        self._dataset, self._parts, self._delivery = dataset, parts, delivery
-
-    @property
-    def cache(self) -> Caches:
-        return Caches([part.cache for part in self._parts])
-
-    @property
-    def plan(self) -> Plans:
-        return Plans([part.plan for part in self._parts])
+    def batch(self, number: int) -> Any:
+        owners, numbers = self._parts_of(number)
+        if not owners:
+            return END
+        items = {part: iter(self._cursors[part].batch(own)) for part, own in numbers.items()}
+        assert self._delivery.collate_fn is not None
+        batch = self._delivery.collate_fn([next(items[part]) for part in owners])
+        return self._delivery.sent(on_device(batch, self._planners[0].tiers.device))
 
     def close(self) -> None:
-        for part in self._parts:
+        for cursor in self._cursors:
+            cursor.close()
+        self._cursors, self._span = [], None
+
+
+class ConcatFetcher(Fetcher):
+    """The `parts` deliver lists of items, which `delivery` collates."""
+
+    def __init__(self, dataset: Any, parts: Sequence[FusedFetcher], delivery: Delivery) -> None:
+        self._dataset, self.parts, self.delivery = dataset, parts, delivery
+        self.cache = Cache([], Split.of(Compose()), Options(), [part.cache for part in parts])
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.cache.split, parts=[part.plan for part in self.parts])
+
+    @property
+    def watches_files(self) -> bool:
+        return any(part.watches_files for part in self.parts)
+
+    def layout(self) -> tuple[Array, Array]:
+        """Returns the ConcatDataset's index of each sample that the loader sees, and where each part starts."""
+        return indices_below_subsets(self._dataset), np.array([0, *below_subsets(self._dataset).cumulative_sizes])
+
+    def open(self, run: Pass, first: int, loader: Any) -> Cursor:
+        below, starts = self.layout()
+        read = below[run.schedule.samples]
+        pools = [read[(start <= read) & (read < end)] - start for start, end in pairwise(starts)]
+        pairs = zip(self.parts, pools, strict=True)
+        return _ConcatCursor(run, first, [part.planner_for(pool, True, loader) for part, pool in pairs], pools, self)
+
+    def close(self) -> None:
+        for part in self.parts:
             part.close()
-
-    def _order_of(self, number: int, order: Order, batches: list[list[int]]) -> Order:
-        seed = int(derive(order.own.seed % 2**64, number)[0])
-        own = EpochSampler(self._parts[number].dataset, False, False, partial(int, seed))
-        of_part = Order(own, 1, False, batch_sampler=[batch for batch in batches if batch])
-        of_part.reads_a_part = True
-        return of_part
-
-    def batches(self, order: Order, epoch: int, first: int) -> Batches:
-        ends, samples = np.array(below_subsets(self._dataset).cumulative_sizes), indices_below_subsets(self._dataset)
-        chosen = [samples[list(batch)] for batch in islice(order.batches(epoch), _MOST_PLANNED_BATCHES + 1)]
-        if len(chosen) > _MOST_PLANNED_BATCHES:
-            raise ValueError(f"an epoch over parts with different recipes has at most {_MOST_PLANNED_BATCHES} batches")
-        owners = [np.searchsorted(ends, batch, side="right") for batch in chosen]
-        collate, device = self._delivery.collate_fn, self._parts[0].cache.tiers.device
-        assert collate is not None
-        with ExitStack() as stack:
-            sources = []
-            for number, (part, start) in enumerate(zip(self._parts, [0, *ends], strict=False)):
-                own = [(batch[owner == number] - start).tolist() for batch, owner in zip(chosen, owners, strict=True)]
-                part.prepare(of_part := self._order_of(number, order, own))
-                sources.append(stack.enter_context(closing(part.batches(of_part, epoch, sum(map(bool, own[:first]))))))
-            for owner in owners[first:]:
-                items = {number: iter(next(sources[number]).pop()) for number in set(owner.tolist())}
-                yield [self._delivery.sent(on_device(collate([next(items[n]) for n in owner.tolist()]), device))]

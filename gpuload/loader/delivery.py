@@ -1,8 +1,8 @@
-"""The form in which the training loop gets its batches."""
+"""Collates finished samples, and hands them to the training loop on the right device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count, groupby
@@ -12,52 +12,37 @@ import numpy as np
 import torch
 
 from gpuload.backend import Device
-from gpuload.primitives.collate import batch_form, collate, collate_values, map_tensors, unequal_shapes
-from gpuload.primitives.history import Provenance
-from gpuload.primitives.items import Key, Known, Sample, packed, unpacked
+from gpuload.interop.batch_form import BatchForm
+from gpuload.primitives.collate import CollateValues, batch_form, collate, collate_values, map_tensors, unequal_shapes
+from gpuload.primitives.items import Key, Sample, packed, unpacked
 from gpuload.primitives.output import Output, Written
 from gpuload.primitives.program import Tensors
 from gpuload.primitives.structs import Array
-from gpuload.primitives.tags import moved, tag, tagged
+from gpuload.primitives.tags import moved
 from gpuload.primitives.volume import Setting
 
 _NUMBERS = (int, float, bool, np.generic)
 
 
-class Metadata:
-    """Adds each image's affine and source to what is handed out, for `meta=True`."""
-
-    def item(self, sample: Sample, crop: int = 0) -> Any:
-        """`crop` counts the crops of one sample."""
-        return tagged(sample)
-
-    def batch(self, batch: Any, known: Mapping[Key, Sequence[Known]]) -> Any:
-        form, values = unpacked(batch)
-        for key, rows in known.items():
-            if not rows[0].traits.tracked:
-                continue
-            tag(values[key], rows)
-            if form is dict:
-                origins = [row.meta.origin for row in rows]
-                meta = batch.setdefault(f"{key}_meta_dict", {})
-                meta["affine"], meta["filename_or_obj"] = values[key].affine, [origin.source for origin in origins]
-        return batch
-
-
 @dataclass(frozen=True)
 class Delivery:
-    """With no `collate_fn`, crops are flattened into one batch as `list_data_collate` does."""
+    """With no `collate_fn`, crops are flattened into one batch as `list_data_collate` does. No `form` is plain tensors.
+
+    With `keeps_devices`, `collate_fn` gets each value on the device where the original left it.
+    """
 
     collate_fn: Callable[[Any], Any] | None = None
-    metadata: Metadata | None = None
+    form: BatchForm | None = None
     output_device: torch.device | None = None
     pin_memory: bool = False
+    keeps_devices: bool = False
 
     def items(self, samples: Sequence[Sample]) -> list[Any]:
-        """One for each sample that was asked for: its item, or the list of its crops."""
-        dress = (self.metadata or Metadata()).item
+        """Returns one entry for each sample that was asked for: its item, or the list of its crops."""
+        item_of = (self.form or BatchForm()).item
+        samples = [on_original_devices(sample) for sample in samples] if self.keeps_devices else samples
         families = (list(family) for _, family in groupby(samples, lambda sample: sample.slot))
-        return [list(map(dress, family, count())) if family[0].is_crop else dress(family[0]) for family in families]
+        return [list(map(item_of, family, count())) if family[0].is_crop else item_of(family[0]) for family in families]
 
     def sent(self, batch: Any) -> Any:
         place = self.output_device
@@ -73,9 +58,7 @@ class Delivery:
 def on_device(batch: Any, device: Device) -> Any:
     if not device.is_gpu:
         return batch
-    if type(batch) is dict:
-        return {key: value if _stays_on_host(key) else on_device(value, device) for key, value in batch.items()}
-    return map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else moved(tensor, device.upload))
+    return map_tensors(batch, lambda tensor: tensor if tensor.is_cuda else moved(tensor, device.upload), _stays_on_host)
 
 
 def _stays_on_host(key: Key) -> bool:
@@ -83,25 +66,19 @@ def _stays_on_host(key: Key) -> bool:
     return isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
 
 
-class KnownRows(Sequence[Known]):
-    """What is known of the rows of one image in a batch. It costs nothing for each row until that is asked for."""
-
-    def __init__(self, image: Written, rows: range) -> None:
-        self._history, self._traits, self._rows = image.history, image.traits, rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return Known(Provenance(self._history, self._rows[index]), self._traits)
+def on_original_devices(sample: Sample) -> Sample:
+    """Brings back to the CPU the images that are on the GPU only by gpuload's choice."""
+    form, values = unpacked(sample.item)
+    ours = [key for key, known in sample.known.items() if known.traits.deliver is None and key in values]
+    return sample._replace(item=packed(form, {**values, **{key: values[key].cpu() for key in ours}}))
 
 
-def collate_samples(samples: Sequence[Sample], setting: Setting) -> Any:
+def collate_samples(samples: Sequence[Sample], setting: Setting, of_values: CollateValues | None) -> Any:
     def name(row: int, key: Key) -> str:
         known = samples[row].known.get(key)
         return setting.describe(samples[row].sample) if known is None else known.meta.origin.source
 
-    form, values = unpacked(collate([sample.item for sample in samples], name))
+    form, values = unpacked(collate([sample.item for sample in samples], name, of_values, samples[0].known))
     sent = {key for key, known in samples[0].known.items() if known.traits.deliver not in (None, "numpy")}
     moved = on_device({key: value for key, value in values.items() if key not in sent}, setting.device)
     return packed(form, {**values, **moved})
@@ -110,10 +87,15 @@ def collate_samples(samples: Sequence[Sample], setting: Setting) -> Any:
 class Collator:
     """Makes batches of an output whose images were written collated, and collates its other keys once for all."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Output, of_values: CollateValues | None) -> None:
         self._form = batch_form(output.form)
         self._getters = [
-            (key, _image(key, value, output.starts) if isinstance(value, Written) else _other(key, value, output))
+            (
+                key,
+                _image(key, value, output.starts)
+                if isinstance(value, Written)
+                else _other(key, value, output, of_values),
+            )
             for key, value in output.values.items()
         ]
 
@@ -138,8 +120,10 @@ def _image(key: Key, image: Written, starts: list[int]) -> Callable[[Tensors, in
     return get
 
 
-def _other(key: Key, values: Array, output: Output) -> Callable[[Tensors, int], Any]:
+def _other(key: Key, values: Array, output: Output, of_values: CollateValues | None) -> Callable[[Tensors, int], Any]:
     starts, device = output.starts, output.program.device
+    if of_values is not None:
+        return lambda _, batch: on_device({key: of_values(output.plain(values, batch))}, device)[key]
     types, first = set(map(type, values)), values[0]
     if types == {str}:
         return lambda _, batch: values[starts[batch] : starts[batch + 1]].tolist()

@@ -1,44 +1,43 @@
-"""The loader: torch's arguments, without its worker processes."""
+"""The loader: one of torch's, whose batches come from gpuload."""
 
 from __future__ import annotations
 
+import copy
 import multiprocessing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from gpuload.backend import DeviceLike, check_device
+from gpuload.cache.cache import Cache
 from gpuload.core.figures import PathLike
+from gpuload.core.options import Options, Shard
 from gpuload.core.sizes import Budget, Size
-from gpuload.datasets.dataset import Dataset, Folder
-from gpuload.interop import monai as adapters
-from gpuload.interop.monai.watch import Watch
+from gpuload.interop.adapters import adapters
+from gpuload.interop.datasets import datasets_in
 from gpuload.loader.collate import list_data_collate
-from gpuload.loader.delivery import Metadata
-from gpuload.loader.order import EpochSampler, Order, below_subsets
-from gpuload.loader.route import Route, Threads
-from gpuload.loader.routing import Request, Wishes, route_for
-from gpuload.loader.seeding import generators_seeded
-from gpuload.loader.sharding import SameListCheck, Shard
-from gpuload.tools.preview import draw_batches
+from gpuload.loader.indexing import CachedItems
+from gpuload.loader.iterator import PassIterator
+from gpuload.loader.order import epoch_sampler
+from gpuload.loader.pipeline import Pipeline
+from gpuload.loader.preview import preview
+from gpuload.loader.rebuilt import Collate, served_attributes, shown_dataset, unwrapped
+from gpuload.loader.samplers import own_sampler
+from gpuload.loader.subsets import below_subsets
+from gpuload.plan.report import Plan
 from gpuload.transforms.arguments import is_number, require, whole_numbers
 from gpuload.transforms.compose import Callables
-from gpuload.transforms.direct import torch_seed
 
 
-class DataLoader:
+class DataLoader(torch.utils.data.DataLoader[Any]):
     """Yields batches on the device, ready on the caller's current stream. See docs/loader.md.
 
     The options from `vram_budget` on are for datasets that are not gpuload's, as in `wrap`.
     """
-
-    # The torch loader that `wrap` was given.
-    original: Any = None
 
     def __init__(
         self,
@@ -62,148 +61,206 @@ class DataLoader:
         in_order: bool = True,
         seed: int | None = None,
         shard: Shard = False,
-        meta: bool | Metadata | None = None,
+        meta: bool | None = None,
         output_device: torch.device | str | None = None,
         vram_budget: Size | None = None,
         host_budget: Size | None = None,
-        cache_dir: Folder | None = None,
+        cache_dir: PathLike | None = None,
         device: DeviceLike = None,
         cache: bool | None = None,
         transform: Callables = None,
     ) -> None:
+        options = options_of(
+            vram_budget, host_budget, cache_dir, device, output_device, seed, shard, meta, cache, transform
+        )
         whole_numbers("batch_size", batch_size, least=1, optional=True)
         whole_numbers("num_workers", num_workers, least=0)
         whole_numbers("prefetch_factor", prefetch_factor, least=1, optional=True)
-        whole_numbers("seed", seed, optional=True)
         require(is_number(timeout) and timeout >= 0, f"timeout must be seconds from 0 up, got {timeout!r}")
         _check_torch_options(multiprocessing_context, pin_memory_device, in_order)
-        require(shard in (False, True, "exact"), f"shard must be False, True or 'exact', got {shard!r}")
         require(seed is None or generator is None, "give a seed or a generator, not both")
         require(sampler is None or not shuffle, "a sampler decides the order, so it does not go with shuffle")
-        require(batch_size is not None or not drop_last, "drop_last needs a batch_size")
-        if batch_sampler is not None:
-            alone = batch_size == 1 and not shuffle and sampler is None and not drop_last
-            require(alone, "a batch_sampler does not go with batch_size, shuffle, sampler or drop_last")
         is_given = sampler is not None or batch_sampler is not None
         require(not (shard and is_given), "shard chooses each rank's samples, so it does not go with a sampler")
         _check_dataset(dataset, is_ordered=bool(shuffle or shard or is_given))
-        self.wishes = Wishes(vram_budget, host_budget, cache_dir, device, cache, transform, meta, output_device)
-        _check_wishes(self.wishes)
 
-        self.dataset, self.batch_size = dataset, None if batch_sampler is not None else batch_size
-        self.num_workers, self.pin_memory, self.drop_last, self.timeout = num_workers, pin_memory, drop_last, timeout
-        self.worker_init_fn, self.generator = worker_init_fn, generator
-        self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
-        self.multiprocessing_context, self.in_order = multiprocessing_context, in_order
-        self.pin_memory_device = pin_memory_device
-        self._collate_fn, self._is_batched = collate_fn, batch_size is not None
-        self.collate_fn = collate_fn or list_data_collate
+        order: dict[str, Any] = {"batch_size": batch_size, "batch_sampler": batch_sampler, "drop_last": drop_last}
+        workers: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory, "generator": generator}
+        workers |= {"worker_init_fn": worker_init_fn, "in_order": in_order}
+        of_threads = {"timeout": timeout, "prefetch_factor": prefetch_factor, "persistent_workers": persistent_workers}
+        if num_workers:  # torch takes these only where it starts workers, but they also apply to gpuload's threads.
+            workers |= of_threads | {"multiprocessing_context": multiprocessing_context}
+        is_batched = batch_size is not None or batch_sampler is not None
+        pipeline = _shared_pipeline(collate_fn, dataset, is_batched) if options == Options() else None
+        if pipeline is None:
+            usual: dict[str, Any] = _usual_arguments(dataset, is_batched) | {
+                name: value
+                for name, value in (("collate_fn", unwrapped(collate_fn)), ("worker_init_fn", worker_init_fn))
+                if value
+            }
+            reference = _Reference(dataset, sampler=sampler, **order, **{**workers, **usual})
+            pipeline = Pipeline(reference, options, is_wrapped=False)
+        if not is_given and pipeline.original.takes_order:
+            sampler = own_sampler(pipeline.dataset, pipeline.epochs, bool(shuffle), shard, generator)
+        require(batch_sampler is None or not shuffle, "a batch_sampler does not go with shuffle")
+        collate = Collate(pipeline.reference.collate_fn, pipeline)
+        super().__init__(shown_dataset(pipeline), sampler=sampler, collate_fn=collate, **order, **workers)
+        vars(self).update({} if num_workers else of_threads, pin_memory_device=pin_memory_device, _pipeline=pipeline)
+        if type(self) is DataLoader:  # Lightning then rebuilds it from its attributes, and so finds the pipeline.
+            for name in ("__pl_saved_args", "__pl_saved_kwargs", "__pl_saved_arg_names"):
+                vars(self).pop(name, None)
 
-        base = below_subsets(dataset)
-        drawn = base.next_seed if isinstance(base, Dataset) and generator is None else partial(torch_seed, generator)
-        own = EpochSampler(dataset, bool(shuffle), shard, drawn)
-        if seed is not None:
-            own.seed = int(seed)
-        self._order = Order(own, batch_size, drop_last, sampler, batch_sampler)
-        self.sampler: Any = self._order.sampler
-        self.batch_sampler: Any = self._order.batch_sampler
-        self._needs_init = worker_init_fn is not None and isinstance(base, Dataset) and self.original is None
-        self._same_list = SameListCheck(dataset) if shard else None
-        self._route, self._watch = self._routed()
+    _pipeline: Pipeline
 
-    def _torch_loader(self) -> Any:
-        """What reads the dataset where gpuload cannot."""
-        if self.original is not None:
-            return self.original
-        names = ["num_workers", "drop_last", "timeout", "worker_init_fn", "prefetch_factor", "persistent_workers"]
-        options: dict[str, Any] = {name: getattr(self, name) for name in names} | {"collate_fn": self._collate_fn}
-        options["batch_size"] = self._order.batch_size if self._is_batched else None
-        if self.num_workers:
-            options |= {"multiprocessing_context": self.multiprocessing_context, "in_order": self.in_order}
-        else:
-            options |= {"timeout": 0, "prefetch_factor": None, "persistent_workers": False}
-        usual = adapters.loader_defaults(below_subsets(self.dataset), self._is_batched)
-        return torch.utils.data.DataLoader(self.dataset, **options | {k: options[k] or v for k, v in usual.items()})
+    def __getattr__(self, name: str) -> Any:
+        """A loader that was wrapped may have attributes and methods of its own."""
+        if name.startswith("_") or "_pipeline" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._pipeline.reference, name)
 
-    def _request(self) -> Request:
-        threads = Threads(self.num_workers, self.prefetch_factor or 2, self.timeout or None, self.persistent_workers)
-        given = self._collate_fn, self._is_batched, self.pin_memory, threads, self.num_workers
-        return Request(self.dataset, self.wishes, self._torch_loader, *given, sampler=self.sampler)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, collate_fn=Collate(unwrapped(state["collate_fn"]), state["_pipeline"]))
 
-    def _routed(self) -> tuple[Route, Watch | None]:
-        route, sources = route_for(self._request())
-        return route, Watch(self.dataset, sources) if sources else None
-
-    def _current_route(self) -> Route:
-        """A dataset that was translated may have been given another list or recipe since."""
-        if self._watch is not None and self._watch.has_changed():
-            self._route.close()
-            self._route, self._watch = self._routed()
-        return self._route
+    def check_worker_number_rationality(self) -> None:
+        """torch checks the workers that it does start."""
 
     @property
-    def cache(self) -> Any:
-        return self._current_route().cache
+    def cache(self) -> Cache:
+        return self._pipeline.decision().fetcher.cache
 
     @property
-    def plan(self) -> Any:
-        return self._current_route().plan
+    def plan(self) -> Plan:
+        return self._pipeline.decision().fetcher.plan
 
     def preview(
         self, path: PathLike = "preview.png", *, count: int = 6, seed: int = 0, channel: int | None = None
     ) -> Path:
         """Saves a picture of `count` augmented patches. The loader's epoch, draws and cache stay as they are."""
-        route = self._current_route()
-        if (saved := route.preview(path, count, seed, channel)) is not None:
-            return saved
-        is_indexed = hasattr(self.dataset, "__len__")
-        order = Order(EpochSampler(self.dataset, is_indexed, False, partial(int, seed)), self.batch_size, False)
-        with generators_seeded(seed), closing(route.batches(order, 0, 0)) as batches:
-            return draw_batches((made.pop() for made in batches), path, count, channel)
-
-    def __len__(self) -> int:
-        return self._route.length(self._order)
+        return preview(self._pipeline, self, path, count, seed, channel)
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch of the next pass. Otherwise the loader counts on by itself."""
-        self._order.set_epoch(epoch)
+        """Sets the epoch of the next pass, which is then the same as the first time. Otherwise the loader counts on."""
+        sampler = self._epoch_sampler()
+        if sampler is not None:
+            sampler.set_epoch(epoch)
+            self._pipeline.epochs.follow_sampler(sampler)
+        self._pipeline.epochs.replay(epoch)
 
-    def state_dict(self) -> dict[str, int]:
-        return self._order.state()
+    def _epoch_sampler(self) -> Any:
+        pipeline = self._pipeline
+        return (
+            pipeline.reference
+            if pipeline.is_wrapped and hasattr(pipeline.reference, "set_epoch")
+            else epoch_sampler(self)
+        )
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        """The next pass goes on where the saved one stood."""
-        self._order.load(state)
+    def state_dict(self) -> dict[str, Any]:
+        return self._pipeline.epochs.state(self._epoch_sampler())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next pass go on where the saved one stood."""
+        self._pipeline.epochs.load(state, self._epoch_sampler())
 
     def close(self) -> None:
         """Stops the threads and workers, and lets go of batches planned ahead. The cache stays."""
-        self._route.close()
+        self._pipeline.fetcher.close()
 
-    def __iter__(self) -> Iterator[Any]:
-        # A generator, so nothing happens until the first batch is asked for: trainers probe, and set the epoch late.
-        order, route, length = self._order, self._start(), None
-        with suppress(TypeError):
-            length = route.length(order)
-        epoch, done = order.begin()
-        batches = route.batches(order, epoch, done)
-        try:
-            for made in batches:
-                done += 1
-                order.progress = None if done == length else (epoch, done)
-                yield made.pop()
-            order.progress = None
-        finally:
-            batches.close()
+    def __len__(self) -> int:
+        pipeline = self._pipeline
+        return super().__len__() if pipeline.original.takes_order else len(pipeline.torch_loader(self))
 
-    def _start(self) -> Route:
-        if self._needs_init and self.worker_init_fn is not None:
-            self.worker_init_fn(0)
-            self._needs_init = False
-        if self._same_list is not None:
-            self._same_list.run()
-        route = self._current_route()
-        route.prepare(self._order)
-        return route
+    def __iter__(self) -> Any:
+        pipeline = self._pipeline
+        pipeline.follow_settings(self, unwrapped(self.collate_fn))
+        if pipeline.regrouped is not None:
+            pipeline.decision()
+        if (contents := pipeline.regrouped) is None:
+            return PassIterator(pipeline, self)
+        assert contents.regroup is not None and self.batch_sampler is not None
+        return contents.regroup(
+            lambda: PassIterator(pipeline, self, contents.batch_sampler), map(len, self.batch_sampler)
+        )
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it builds a loader of torch's from our attributes, and splits that.
+
+        A sharded loader is split already. Any other changes its attributes, so that the new loader's batches come from
+        the same pipeline.
+        """
+        pipeline = self._pipeline
+        if pipeline.options.shard:
+            return True
+        is_plain = pipeline.original.takes_order and pipeline.original.is_batched and pipeline.regrouped is None
+        if is_plain and pipeline.fetcher.is_fused and self.batch_sampler is unwrapped(self.batch_sampler):
+            own = copy.copy(self)
+            if pipeline.is_wrapped:
+                vars(self).update(sampler=pipeline.reference.sampler, batch_sampler=pipeline.reference.batch_sampler)
+            vars(self).update(served_attributes(pipeline, own, self.batch_sampler))
+        return False
+
+
+class _Reference(torch.utils.data.DataLoader[Any]):
+    """The loader that torch would make of our arguments. It warns of too many workers only if it starts them."""
+
+    def check_worker_number_rationality(self) -> None:
+        if "_iterator" in vars(self) and "_is_built" in vars(self):
+            super().check_worker_number_rationality()
+        self._is_built = True
+
+
+def options_of(
+    vram_budget: Size | None,
+    host_budget: Size | None,
+    cache_dir: PathLike | None,
+    device: DeviceLike,
+    output_device: torch.device | str | None,
+    seed: int | None,
+    shard: Shard,
+    meta: bool | None,
+    cache: bool | None,
+    transform: Callables,
+) -> Options:
+    """Checks the arguments that `wrap` and `DataLoader` share."""
+    check_device(device)
+    check_device(output_device)
+    whole_numbers("seed", seed, optional=True)
+    require(shard in (False, True, "exact"), f"shard must be False, True or 'exact', got {shard!r}")
+    require(meta in (None, True, False), f"meta must be True, False or None, got {meta!r}")
+    require(cache in (None, True, False), f"cache must be True, False or None, got {cache!r}")
+    return Options(
+        device=device,
+        vram=None if vram_budget is None else Budget.parse(vram_budget, "vram_budget", may_be_auto=True),
+        host=None if host_budget is None else Budget.parse(host_budget, "host_budget"),
+        cache_dir=None if cache_dir is None else Path(cache_dir).expanduser().resolve(),
+        cache=cache,
+        transform=transform,
+        meta=meta,
+        output_device=None if output_device is None else torch.device(output_device),
+        seed=None if seed is None else int(seed),
+        shard=shard,
+    )
+
+
+def _shared_pipeline(collate_fn: Any, dataset: Any, is_batched: bool) -> Pipeline | None:
+    """Returns the pipeline of the loader that this one is being rebuilt from, if it is."""
+    pipeline: Pipeline | None = collate_fn.pipeline if type(collate_fn) is Collate else None
+    is_same = pipeline is not None and pipeline.dataset is unwrapped(dataset)
+    return pipeline if is_same and pipeline.original.is_batched == is_batched else None  # type: ignore[union-attr]
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+def _usual_arguments(dataset: Any, is_batched: bool) -> dict[str, Any]:
+    """Returns the collate function and the seeding of workers that the dataset's own library would give a loader."""
+    base, usual = below_subsets(dataset), dict[str, Any]()
+    if any(isinstance(part, CachedItems) for part in datasets_in(base) if part is base or hasattr(base, "datasets")):
+        return {"collate_fn": list_data_collate if is_batched else _as_it_is}
+    for adapter in adapters():
+        usual |= adapter.loader_defaults(base.datasets[0] if hasattr(base, "cumulative_sizes") else base)
+    return {"collate_fn": default_collate} | usual if is_batched else usual | {"collate_fn": default_convert}
 
 
 def _check_torch_options(context: Any, pinned_for: Any, in_order: Any) -> None:
@@ -217,19 +274,7 @@ def _check_torch_options(context: Any, pinned_for: Any, in_order: Any) -> None:
 
 
 def _check_dataset(dataset: Any, is_ordered: bool) -> None:
-    if isinstance(dataset, torch.utils.data.IterableDataset):
+    if isinstance(dataset, IterableDataset):
         require(not is_ordered, "an iterable dataset has its own order, so it takes no shuffle, sampler or shard")
-    elif isinstance(dataset, str | bytes | dict) or not (
-        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    ):
-        raise TypeError(f"dataset must have __getitem__ and __len__, or be iterable, got {type(dataset).__name__}")
-
-
-def _check_wishes(wishes: Wishes) -> None:
-    for name in wishes.given("vram_budget host_budget"):
-        Budget.parse(getattr(wishes, name), name)
-    check_device(wishes.device)
-    check_device(wishes.output_device)
-    require(wishes.cache in (None, True, False), f"cache must be True, False or None, got {wishes.cache!r}")
-    is_sound = wishes.meta in (None, True, False) or isinstance(wishes.meta, Metadata)
-    require(is_sound, f"meta must be True, False or None, got {wishes.meta!r}")
+    elif isinstance(dataset, str | bytes | dict) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"dataset must have __getitem__, or be iterable, got {type(dataset).__name__}")

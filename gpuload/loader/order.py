@@ -1,157 +1,196 @@
-"""Which samples a loader reads in which epoch, and how far it has come."""
+"""Turns a loader's samplers and seeds into the schedule of its next pass."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from gpuload.core.draws import derive
-from gpuload.interop.monai import datasets_in
-from gpuload.loader.schedule import OwnSchedule
-from gpuload.loader.seeding import generators_seeded
-from gpuload.loader.sharding import Shard, own_share, rank_and_world
-from gpuload.primitives.structs import Array
-from gpuload.transforms.arguments import require
+from gpuload.loader.epochs import Epochs, Stream
+from gpuload.loader.samplers import OwnSampler, ShardSampler, is_inert, reads_a_part, sampler_with_epoch
+from gpuload.loader.schedule import OwnSchedule, SamplerSchedule, Schedule, copy_of
+from gpuload.loader.sharding import rank_and_world
+from gpuload.primitives.items import detached
+from gpuload.transforms.direct import torch_seed
 
 _TORCH_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_SAMPLER, _WORKERS = 2, 3  # streams beside the schedule's own
+# These number the streams beside a schedule's own.
+_SAMPLER, _WORKERS, _REPEAT = 2, 3, 4
 
 
-def below_subsets(dataset: Any) -> Any:
-    return below_subsets(dataset.dataset) if type(dataset) is Subset else dataset
+def seed_of(stream: Stream) -> int:
+    """Returns the seed of a stream's epochs on this rank."""
+    seed = derive(stream.seed % 2**64, rank_and_world()[0])
+    return int((derive(seed, _REPEAT, stream.repeat) if stream.repeat else seed)[0])
 
 
-def indices_below_subsets(dataset: Any) -> Array:
-    if type(dataset) is not Subset:
-        return np.arange(len(dataset))
-    return indices_below_subsets(dataset.dataset)[np.asarray(dataset.indices, np.int64)]
+def _generator(stream: Stream, purpose: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(derive(seed_of(stream), purpose, stream.epoch)[0]))
 
 
-def gives_lists(sampler: Any, dataset: Any) -> bool:
-    """Looks at the first entry from a copy. A sampler that cannot be copied may give anything."""
-    if sampler is None or isinstance(sampler, EpochSampler):
-        return False
-    try:
-        with generators_seeded(0):
-            first = next(iter(copy.deepcopy(sampler, {id(part): part for part in datasets_in(dataset)})), 0)
-        return isinstance(first, slice) or bool(np.ndim(first))
-    except Exception:
-        return True
+@lru_cache(maxsize=8)
+def _first_draw(seed: int) -> int:
+    return torch_seed(torch.Generator().manual_seed(seed))
 
 
-class EpochSampler:
-    """A loader's own order, for trainers that look for `loader.sampler`. Iterating shows the next epoch's indices."""
+def _torch_lookahead(loader: Any) -> int:
+    return int((loader.prefetch_factor or 2) * loader.num_workers)
 
-    def __init__(self, dataset: Any, shuffle: bool, shard: Shard, seed: Callable[[], int]) -> None:
-        self.dataset, self.shuffle, self.shard = dataset, shuffle, shard
-        self.epoch = 0
-        self._draw_seed = seed
-        self._seed: int | None = None
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = int(epoch)
+class Pass(NamedTuple):
+    """The batches of `schedule` from `start` until `end`, or until it has no more. The first `done` are left out."""
 
-    @property
-    def seed(self) -> int:
-        """Drawn at first use, as torch does."""
-        if self._seed is None:
-            self._seed = self._draw_seed()
-        return self._seed
+    schedule: Schedule
+    start: int
+    end: int | None
+    done: int
+    # The numbers that the pass is counted by, and those that its steps draw from.
+    stream: Stream
+    draws: Stream
+    # A rank that reads another part of the dataset in each epoch fills its cache as it goes.
+    reads_a_part: bool = False
 
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        self._seed = seed
+    def workers_generator(self) -> torch.Generator:
+        """Returns the generator from which torch's workers get their seeds."""
+        return _generator(self.draws, _WORKERS)
 
-    @property
-    def key(self) -> int:
-        return int(derive(self.seed % 2**64, rank_and_world()[0])[0])
 
-    def share(self) -> Array:
-        return own_share(np.arange(len(self.dataset)), self.shard)
-
-    def __len__(self) -> int:
-        return len(self.share()) if self.shard else len(self.dataset)
-
-    def indices(self, epoch: int) -> list[int]:
-        schedule = OwnSchedule(self.share(), self.key, 1, self.shuffle, False)
-        return schedule.samples[schedule.orders(epoch, epoch + 1)[0]].tolist()  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Iterator[int]:
-        yield from self.indices(self.epoch)
+def epoch_sampler(loader: Any) -> Any:
+    """Returns the user's sampler, or other object, whose `set_epoch` sets the epoch of a loader."""
+    if isinstance(loader.sampler, ShardSampler):
+        return loader.sampler.replaced
+    found = sampler_with_epoch(loader.batch_sampler)
+    return sampler_with_epoch(loader.sampler) if found is None else found
 
 
 class Order:
-    """The loader's `own` sampler counts the epochs. It also chooses the samples, unless the user gave one for that."""
+    """With `follows_torch`, torch's generator is used as the loader that was wrapped would use it.
 
-    def __init__(
-        self, own: EpochSampler, batch_size: int | None, drop_last: bool, sampler: Any = None, batch_sampler: Any = None
-    ) -> None:
-        self.own, self.batch_size, self.drop_last = own, int(batch_size or 1), drop_last
-        self.is_given = sampler is not None or batch_sampler is not None
-        self.sampler = own if sampler is None else sampler
-        self.batch_sampler = batch_sampler
-        if batch_sampler is None:
-            self.batch_sampler = BatchSampler(self.sampler, self.batch_size, drop_last)
-        candidates = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
-        self.follow(next((s for s in candidates if hasattr(s, "set_epoch") and s is not own), None))
-        # A rank that reads only a part of each epoch fills its cache as it goes, and not with everything first.
-        self.reads_a_part = getattr(self._leader, "num_replicas", 1) > 1
-        self.progress: tuple[int, int] | None = None  # the epoch, and the batches that were handed out
-        self._resume: tuple[int, int] | None = None
+    A script that seeds it alike just before two passes then gets the same order twice, as it did before. On several
+    ranks the sampler itself gives the order, since a script may count on the ranks' orders agreeing.
+    """
 
-    def follow(self, sampler: Any) -> None:
-        """The user's calls of its `set_epoch` set the loader's epoch."""
-        self._leader, self._leaders_epoch = sampler, getattr(sampler, "epoch", None)
+    def __init__(self, epochs: Epochs, follows_torch: bool) -> None:
+        self.epochs, self._follows_torch = epochs, follows_torch
+        self._streams: dict[int, Stream] = {}
+        self._own: tuple[Any, OwnSchedule] | None = None
+        self._has_workers_running = False
+        # The stream that the user gave the recipe with set_random_state. Without an epoch, it follows the loader's.
+        self._seeded: tuple[int, int | None] | None = None
 
-    def set_epoch(self, epoch: int) -> None:
-        self.own.set_epoch(epoch)
-        self.progress = None
-        if self._leader is not None:
-            self._leader.set_epoch(epoch)
+    def seed_draws(self, seed: int, restarts: bool) -> None:
+        self._seeded = seed, 0 if restarts else None
 
-    def _catch_up(self) -> None:
-        if (theirs := getattr(self._leader, "epoch", None)) != self._leaders_epoch:
-            self._leaders_epoch = theirs
-            self.own.epoch, self.progress = int(theirs or 0), None
+    def base_seed(self, loader: Any) -> int | None:
+        """Draws what torch draws when a loader's iterator is made. Returns it if the generator has just been seeded."""
+        if not self._follows_torch or self._has_workers_running:
+            return None
+        self._has_workers_running = bool(loader.persistent_workers and loader.num_workers)
+        generator, seed = loader.generator, torch_seed(loader.generator)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if self._is_own(sampler) and getattr(sampler, "generator", None) not in (None, loader.generator):
+            generator, seed = sampler.generator, torch_seed(sampler.generator)
+        self.epochs.offer_seed(seed)
+        initial = (generator or torch.default_generator).initial_seed()
+        return seed if seed == _first_draw(initial) else None
 
-    def begin(self) -> tuple[int, int]:
-        """Starts a pass: its epoch, and how many of its batches a resumed run has had already."""
-        self._catch_up()
-        epoch, resume, self._resume = self.own.epoch, self._resume, None
-        self.own.epoch += 1
-        return epoch, resume[1] if resume is not None and resume[0] == epoch else 0
+    def _is_own(self, sampler: Any) -> bool:
+        if not isinstance(sampler, OwnSampler):
+            return False
+        if isinstance(sampler, RandomSampler):
+            return not (sampler.replacement or sampler._num_samples or self._leaves_order_to_sampler())
+        return True
 
-    def state(self) -> dict[str, int]:
-        self._catch_up()
-        epoch, batch = self._resume or self.progress or (self.own.epoch, 0)
-        # It differs from ours if the user never sets it.
-        theirs = {} if self._leaders_epoch is None else {"sampler_epoch": int(self._leaders_epoch)}
-        return {"seed": self.own.seed, "epoch": epoch, "batch": batch} | theirs
+    def _leaves_order_to_sampler(self) -> bool:
+        return self._follows_torch and rank_and_world()[1] > 1
 
-    def load(self, state: Mapping[str, int]) -> None:
-        is_ours = isinstance(state, Mapping) and {"seed", "epoch", "batch"} <= state.keys()
-        require(is_ours, f"this is not the state_dict of a gpuload.DataLoader: {state!r:.200}")
-        self.set_epoch(state.get("sampler_epoch", state["epoch"]))
-        self.follow(self._leader)
-        self.own.seed, self.own.epoch = int(state["seed"]), int(state["epoch"])
-        self._resume = self.own.epoch, int(state["batch"])
+    def _draws(self, stream: Stream, repeats: bool) -> Stream:
+        if self._seeded is None:
+            return Stream(stream.seed, 0) if repeats else stream
+        seed, passes = self._seeded
+        if repeats or passes is None:
+            return Stream(seed, 0) if repeats else stream._replace(seed=seed)
+        self._seeded = seed, passes + 1
+        return Stream(seed, passes)
 
-    def generator(self, epoch: int, stream: int = _WORKERS) -> torch.Generator:
-        return torch.Generator().manual_seed(int(derive(self.own.key, stream, epoch)[0]))
+    def _own_sampler(self, loader: Any) -> Any:
+        batches = loader.batch_sampler
+        sampler = loader.sampler if batches is None else batches.sampler if type(batches) is BatchSampler else None
+        return sampler if self._is_own(sampler) else None
 
-    def batches(self, epoch: int) -> Iterable[Sequence[int]]:
-        if not self.is_given:
-            return BatchSampler(self.own.indices(epoch), self.batch_size, self.drop_last)
-        given: Any = self.batch_sampler
-        sampler = given.sampler if type(given) is BatchSampler else None
-        if type(sampler) not in _TORCH_RANDOM_SAMPLERS or sampler.generator is not None:  # type: ignore[union-attr]
-            return given  # type: ignore[no-any-return]
-        # It would draw from torch's global generator, which a resumed run cannot wind back.
-        seeded: Any = copy.copy(sampler)
-        seeded.generator = self.generator(epoch, _SAMPLER)
-        return BatchSampler(seeded, given.batch_size, given.drop_last)
+    def open_sampler(self, loader: Any) -> Iterable[Any] | None:
+        """With workers, torch starts on a sampler as soon as its iterator is made, even if that is only a probe.
+
+        That matters for a sampler that draws or keeps state. A DistributedSampler waits for its epoch to be set.
+        """
+        if not (self._follows_torch and loader.num_workers) or self._own_sampler(loader) is not None:
+            return None
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if self._would_seed(sampler) or getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+            return None
+        batches = map(copy_of, self._batches(loader, None))
+        return chain(list(islice(batches, _torch_lookahead(loader))), batches)
+
+    def begin(
+        self,
+        loader: Any,
+        base_seed: int | None,
+        forks: bool,
+        repeats_draws: bool,
+        given: tuple[Iterable[Any], int | None] | None,
+        opened: Iterable[Any] | None,
+        size: int,
+    ) -> Pass:
+        """Starts a pass. Where the original `forks` workers, their seeds, and so its draws, came from `base_seed`.
+
+        Batches that are `given`, with their lookahead, replace the loader's. `opened` is from `open_sampler`. The
+        indices count `size` samples.
+        """
+        self.epochs.follow_sampler(epoch_sampler(loader))
+        stream, done = self.epochs.begin()
+        order = stream if base_seed is None or done else self._streams.setdefault(base_seed, stream)
+        draws = self._draws(order if forks else stream, repeats_draws)
+        if given is None and (own := self._own_sampler(loader)) is not None:
+            schedule = self._own_schedule(own, loader.batch_sampler, order, draws)
+            start = order.epoch * schedule.length
+            return Pass(schedule, start, start + schedule.length, min(done, schedule.length), stream, draws)
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        lookahead = None if is_inert(sampler) else _torch_lookahead(loader)
+        batches, lookahead = given or (opened or self._batches(loader, order), lookahead)
+        batched = SamplerSchedule(np.arange(size), seed_of(draws), draws.epoch, batches, lookahead)
+        return Pass(batched, 0, None, done, stream, draws, given is None and reads_a_part(sampler))
+
+    def _own_schedule(self, sampler: Any, batches: Any, order: Stream, draws: Stream) -> OwnSchedule:
+        """The last one serves again if it can, so that what was planned ahead into this epoch is not lost."""
+        sizes = (1, False) if batches is None else (int(batches.batch_size), batches.drop_last)
+        whole = len(sampler.data_source)
+        offset = draws.epoch - order.epoch
+        basis = order.seed, order.repeat, draws.seed, draws.repeat, offset, rank_and_world(), whole, sizes, id(sampler)
+        if self._own is None or self._own[0] != basis:
+            order_seed = seed_of(order) if sampler.shuffle else None
+            self._own = basis, OwnSchedule(sampler.share(), seed_of(draws), offset, order_seed, *sizes)
+        return self._own[1]
+
+    def _would_seed(self, sampler: Any) -> bool:
+        """A sampler of torch's would draw from the global generator, which a resumed run cannot wind back."""
+        return (
+            type(sampler) in _TORCH_RANDOM_SAMPLERS
+            and sampler.generator is None
+            and not self._leaves_order_to_sampler()
+        )
+
+    def _batches(self, loader: Any, order: Stream | None) -> Iterable[Any]:
+        batches, is_plain = loader.batch_sampler, type(loader.batch_sampler) is BatchSampler
+        sampler = batches.sampler if is_plain else loader.sampler
+        if order is not None and (is_plain or batches is None) and self._would_seed(sampler):
+            sampler = copy.copy(sampler)
+            sampler.generator = _generator(order, _SAMPLER)
+            batches = BatchSampler(sampler, batches.batch_size, batches.drop_last) if is_plain else None
+        return ([detached(index)] for index in sampler) if batches is None else batches

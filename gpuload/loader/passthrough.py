@@ -1,26 +1,29 @@
-"""A dataset that gpuload cannot see into keeps its workers. Its batches go to the device ahead of the loop."""
+"""A dataset that gpuload leaves as it is keeps its workers. Its batches go to the device ahead of the loop."""
 
 from __future__ import annotations
 
 import copy
 import multiprocessing
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from gpuload.backend import Device, get_device
 from gpuload.cache.cache import Cache
 from gpuload.core.draws import derive
 from gpuload.core.options import Options
-from gpuload.interop.monai import as_input
+from gpuload.interop.adapters import adopt, as_input
 from gpuload.loader.delivery import Delivery, on_device
-from gpuload.loader.order import Order
-from gpuload.loader.route import Batches, Route
+from gpuload.loader.fetcher import END, Cursor, Fetcher
+from gpuload.loader.order import Pass, seed_of
 from gpuload.loader.tail import Tail
 from gpuload.plan import Split
-from gpuload.primitives.collate import map_tensors
+from gpuload.plan.report import PassedThrough, Plan
+from gpuload.primitives.collate import map_tensors, tensors_in
 from gpuload.primitives.items import Sample
 from gpuload.primitives.steps import borrowed
 from gpuload.primitives.tags import tags_in
@@ -29,7 +32,7 @@ from gpuload.transforms.compose import Compose
 
 
 def variant_of(loader: Any, **attributes: Any) -> Any:
-    """A torch loader with other attributes, which it would refuse to have set. The original is left as it is."""
+    """Returns a torch loader with other attributes, which it would refuse to have set. The original stays as it is."""
     variant = copy.copy(loader)
     vars(variant).update(attributes, _iterator=None)
     return variant
@@ -40,155 +43,148 @@ def can_pin(loader: Any) -> bool:
     return bool(loader.num_workers) and (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
 
 
-class Indices:
+def fetch(dataset: Any, indices: Sequence[Any]) -> Any:
+    """Reads the items of one batch, as torch does."""
+    many = getattr(dataset, "__getitems__", None)
+    return many(indices) if many else [dataset[index] for index in indices]
+
+
+class FurtherSteps:
+    """Runs the steps of `transform=` on items that a dataset has finished."""
+
+    def __init__(self, transform: Any) -> None:
+        split = Split.of(Compose(adopt(transform), lazy=None))
+        self.split = Split([], [], [], split.head + split.planned + split.rest, split.closing)
+
+    def tail(self, device: Device, delivery: Delivery) -> Tail:
+        setting = Setting(device, "item {} of a batch".format, self.split.label_keys, is_strict=False)
+        return Tail(self.split, setting, delivery)
+
+    def samples(self, items: Sequence[Any], seeds: Sequence[int]) -> list[Sample]:
+        samples = []
+        for slot, (item, seed) in enumerate(zip(items, seeds, strict=True)):
+            is_crops = isinstance(item, list) and all(isinstance(crop, dict) for crop in item)
+            crops = [as_input(crop) for crop in (item if is_crops else [item])]
+            for crop, own in zip(crops, derive(seed, range(len(crops))).tolist(), strict=True):
+                samples.append(Sample(crop, slot, slot, own, seed, tags_in(crop), is_crops))
+        return borrowed(samples, self.split.rest)
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+class _Indices:
     """The sampler of a torch loader whose workers may outlive the epoch. Its owner says what each pass reads."""
 
     def __init__(self, are_single: bool) -> None:
-        self.batches: Iterable[Sequence[int]] = ()
+        self.batches: Iterable[Sequence[Any]] = ()
         self._are_single = are_single
 
     def __iter__(self) -> Iterator[Any]:
         return (batch[0] for batch in self.batches) if self._are_single else iter(self.batches)
 
 
-class PrefetchPlan:
-    launches = None
-
-    def __init__(self, loader: Any, reason: str, kept: Sequence[str], further: Split) -> None:
-        self._loader, self._further = loader, further
-        self.remarks = [f"nothing is cached, because {reason}"]
-        own = [f"{step.name}: {step.fallback}" for _, step, _ in further.steps if step.fallback]
-        self.fallbacks = [*(kept or [f"{type(loader.dataset).__name__}: {reason}"]), *own]
-
-    def __repr__(self) -> str:
-        workers = self._loader.num_workers
-        where = f"in {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
-        names = " + ".join(step.name for _, step, _ in self._further.steps)
-        return "\n".join(
-            [
-                "Plan: prefetch",
-                f"  cpu  python  {type(self._loader.dataset).__name__}, as it is, {where}",
-                "  gpu  upload",
-                *([f"  gpu  kernels, planned per batch  {names}"] if names else []),
-                *(f"note: {remark}" for remark in self.remarks),
-            ]
-        )
-
-
-class PrefetchRoute(Route):
-    """With `is_steered`, `loader` reads in gpuload's order. Otherwise it is iterated just as it is.
-
-    With a `further` recipe, the loader hands over lists of items, and `delivery` collates them after that recipe.
-    """
+class _UploadingCursor(Cursor):
+    """Uploads on a side stream. With `ahead`, the next batch travels while the loop works on this one."""
 
     def __init__(
-        self,
-        loader: Any,
-        is_steered: bool,
-        further: Compose | None,
-        delivery: Delivery,
-        options: Options,
-        reason: str,
-        kept: Sequence[str] = (),
+        self, source: Iterator[Any], device: Device | None, ahead: bool, delivery: Delivery, plain: bool
     ) -> None:
-        self._given, self._is_steered, self._delivery, self._options = loader, is_steered, delivery, options
-        self._split = Split.of(further or Compose())
-        self._plan = PrefetchPlan(loader, reason, kept, self._split)
-        self._cache = Cache([], Split.of(Compose()), options)
-        self._indices = Indices(are_single=loader.batch_sampler is None)
-        self._loader: Any = None
-        self.gives_plain_tensors = False
+        self._source, self._device, self._delivery, self._gives_plain = source, device, delivery, plain
+        self._depth = 1 + (ahead and device is not None)
+        # Each is a batch and the event of its arrival, or an error that is raised when its turn comes.
+        self._waiting: deque[tuple[Any, Any] | Exception] = deque()
 
-    @property
-    def cache(self) -> Cache:
-        return self._cache
+    def _upload(self) -> tuple[Any, Any]:
+        batch = next(self._source, END)
+        if self._device is None or batch is END:
+            return batch, None
+        with self._device.side_stream("upload"):
+            return on_device(batch, self._device), self._device.record_event()
 
-    @property
-    def plan(self) -> PrefetchPlan:
-        return self._plan
-
-    def length(self, order: Order) -> int:
-        return super().length(order) if self._is_steered else len(self._given)
+    def batch(self, number: int) -> Any:
+        while len(self._waiting) < self._depth:
+            try:
+                self._waiting.append(self._upload())
+            except Exception as error:
+                self._waiting.append(error)
+        if isinstance(self._waiting[0], Exception):
+            raise self._waiting.popleft()  # type: ignore[misc]
+        batch, arrival = self._waiting.popleft()  # type: ignore[misc]
+        if batch is END:
+            return END
+        if self._device is not None:
+            self._device.wait_event(arrival)
+            self._device.record_stream(tensors_in(batch))
+        return self._delivery.sent(map_tensors(batch, as_plain) if self._gives_plain else batch)
 
     def close(self) -> None:
-        self._loader = None
+        self._source = iter(())
+        self._waiting.clear()
+
+
+class _TransformingCursor(Cursor):
+    """Takes lists of items, and collates them after the further steps."""
+
+    def __init__(self, source: Iterator[Any], further: FurtherSteps, tail: Tail, run: Pass) -> None:
+        self._source, self._further, self._tail, self._start = source, further, tail, run.start
+        self._seed = int(derive(seed_of(run.draws), run.draws.epoch)[0])
+
+    def batch(self, number: int) -> Any:
+        if (items := next(self._source, END)) is END:
+            return END
+        seeds = derive(self._seed, number - self._start, range(len(items))).tolist()
+        return self._tail.finish(self._further.samples(items, seeds))
+
+    def close(self) -> None:
+        self._source = iter(())
+
+
+class PassThroughFetcher(Fetcher):
+    """With `takes_order`, the torch loader reads in gpuload's order. Otherwise it is iterated just as it is."""
+
+    is_fused, uses_torch_loader = False, True
+
+    def __init__(self, why: PassedThrough, takes_order: bool, delivery: Delivery, options: Options) -> None:
+        self._why, self._takes_order, self._delivery, self._options = why, takes_order, delivery, options
+        self._further = None if options.transform is None else FurtherSteps(options.transform)
+        self.cache = Cache([], Split.of(Compose()), Options(options.device))
+        self._running: tuple[Any, _Indices] | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.cache.split if self._further is None else self._further.split, passed_through=self._why)
+
+    def close(self) -> None:
+        self._running = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loader": None}
+        return vars(self) | {"_running": None}
 
-    def _loader_for(self, order: Order, epoch: int, device: Device) -> Any:
-        given = self._given
-        if not self._is_steered and not isinstance(given.dataset, torch.utils.data.IterableDataset):
+    def _loader_for(self, run: Pass, given: Any, device: Device) -> Any:
+        if not self._takes_order and not isinstance(given.dataset, IterableDataset):
             return given
-        if self._loader is None or not given.persistent_workers:
-            self._indices = Indices(are_single=given.batch_sampler is None)
-            changes: dict[str, Any] = {"pin_memory": device.place.type == "cuda" and can_pin(given)}
-            if self._is_steered:
-                changes["sampler" if given.batch_sampler is None else "batch_sampler"] = self._indices
-            self._loader = variant_of(given, **changes)
-        self._loader.generator = order.generator(epoch)  # the workers' seeds come from it
-        if self._is_steered:
-            self._indices.batches = order.batches(epoch)
-        return self._loader
+        if self._running is None or not given.persistent_workers:
+            indices = _Indices(are_single=given.batch_sampler is None)
+            changes: dict[str, Any] = {"pin_memory": device.is_gpu and can_pin(given)}
+            if self._takes_order:
+                changes["sampler" if given.batch_sampler is None else "batch_sampler"] = indices
+            if self._further is not None:
+                changes["collate_fn"] = list
+            self._running = variant_of(given, **changes), indices
+        loader, indices = self._running
+        loader.generator, indices.batches = run.workers_generator(), run.schedule.indices(run.start, run.end)
+        return loader
 
-    def batches(self, order: Order, epoch: int, first: int) -> Batches:
+    def open(self, run: Pass, first: int, loader: Any) -> Cursor:
         device = get_device(self._options.device)
-        # Batches before `first` are read and dropped: only that brings the workers' generators to where they were.
-        source = islice(self._loader_for(order, epoch, device), first, None)
-        if self._split.steps:
-            yield from self._augmented(source, int(derive(order.own.key, epoch)[0]), first)
-            return
-        stays = not device.is_gpu or self._delivery.output_device == torch.device("cpu")
-        for batch in source if stays else _uploaded(source, device, self._is_steered and self._given.num_workers > 0):
-            plain = map_tensors(batch, _plain) if self.gives_plain_tensors else batch
-            yield [self._delivery.sent(plain)]
-
-    def _augmented(self, source: Iterator[Any], key: int, first: int) -> Batches:
-        split = self._split
-        steps = Split([], [], [], split.head + split.planned + split.rest, split.closing)
-        setting = Setting(
-            get_device(self._options.device), "item {} of a batch".format, steps.label_keys, is_strict=False
-        )
-        tail = Tail(steps, setting, self._delivery)
-        for number, items in enumerate(source, first):
-            keys = derive(key, number, range(len(items))).tolist()
-            slots = enumerate(zip(items, keys, strict=True))
-            samples = [sample for slot, (item, own) in slots for sample in _samples(item, slot, own)]
-            yield [tail.finish(borrowed(samples, tail.split.rest))]
-
-
-def _samples(item: Any, slot: int, key: int) -> list[Sample]:
-    is_crops = isinstance(item, list) and all(isinstance(crop, dict) for crop in item)
-    crops = [as_input(crop) for crop in (item if is_crops else [item])]
-    keys = derive(key, range(len(crops))).tolist()
-    return [Sample(crop, slot, slot, own, key, tags_in(crop), is_crops) for crop, own in zip(crops, keys, strict=True)]
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
-
-
-def _uploaded(source: Iterator[Any], device: Device, ahead: bool) -> Iterator[Any]:
-    """On a side stream. With `ahead`, the next batch travels while the loop works on this one."""
-    waiting: list[tuple[Any, Any]] = []
-
-    def handed_over() -> Any:
-        batch, arrival = waiting.pop(0)
-        tensors: list[torch.Tensor] = []
-        map_tensors(batch, tensors.append)
-        device.wait_event(arrival)
-        device.record_stream(tensors)
-        return batch
-
-    try:
-        for batch in source:
-            with device.side_stream("upload"):
-                waiting.append((on_device(batch, device), device.record_event()))
-            if len(waiting) > ahead:
-                yield handed_over()
-    except Exception:
-        if waiting:  # the batch before the fault is sound
-            yield handed_over()
-        raise
-    if waiting:
-        yield handed_over()
+        # Only reading and dropping the batches that a resumed run has had brings the workers' generators that far.
+        run = run._replace(start=first - run.done)
+        source = iter(self._loader_for(run, loader, device))
+        deque(islice(source, run.done), maxlen=0)
+        if self._further is not None:
+            return _TransformingCursor(source, self._further, self._further.tail(device, self._delivery), run)
+        stays = not device.is_gpu or self._options.output_device == torch.device("cpu")
+        ahead = self._takes_order and loader.num_workers > 0 and run.schedule.lookahead is None
+        return _UploadingCursor(source, None if stays else device, ahead, self._delivery, self._options.meta is False)

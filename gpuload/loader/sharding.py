@@ -8,20 +8,19 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuload.cache.fingerprint import digest
+from gpuload.core.options import Shard
 from gpuload.core.sizes import rounded_up
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.structs import Array
 
 log = logging.getLogger("gpuload")
-
-Shard = bool | Literal["exact"]
 
 _PROBES = 64
 _PATIENCE = 30  # seconds

@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-import sys
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch.utils import data as torch_data
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from gpuload.backend import DeviceLike
+from gpuload.core.figures import PathLike
+from gpuload.core.options import Options, Shard
 from gpuload.core.sizes import Size
-from gpuload.datasets.dataset import Dataset, Folder
-from gpuload.interop import monai as adapters
-from gpuload.loader.loader import DataLoader
-from gpuload.loader.order import below_subsets
-from gpuload.loader.route import Route
-from gpuload.loader.routing import Request
-from gpuload.loader.sharding import Shard, rank_and_world
+from gpuload.loader.indexing import cache_of
+from gpuload.loader.loader import DataLoader, options_of
+from gpuload.loader.pipeline import Pipeline
+from gpuload.loader.rebuilt import Collate, unwrapped
+from gpuload.loader.samplers import ShardSampler, own_sampler
+from gpuload.loader.sharding import rank_and_world
+from gpuload.loader.subsets import below_subsets
 from gpuload.transforms.arguments import require
 from gpuload.transforms.compose import Callables
 
-log = logging.getLogger("gpuload")
-
-_CARRIED_OVER = [
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "prefetch_factor",
-    "persistent_workers",
-    "multiprocessing_context",
-    "in_order",
-]
-_TRAINERS_THAT_SHARD = ("accelerate", "lightning", "pytorch_lightning")
+_CARRIED_OVER = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("prefetch_factor", "persistent_workers", "multiprocessing_context", "in_order"),
+)
+# The attributes under which Accelerate's and Fabric's loaders hold the one that they iterate.
+_HOLDERS = {"accelerate": "base_dataloader", "lightning": "_dataloader", "lightning_fabric": "_dataloader"}
 
 
 def wrap(
@@ -43,7 +36,7 @@ def wrap(
     *,
     vram_budget: Size | None = None,
     host_budget: Size | None = None,
-    cache_dir: Folder | None = None,
+    cache_dir: PathLike | None = None,
     device: DeviceLike = None,
     output_device: torch.device | str | None = None,
     seed: int | None = None,
@@ -52,100 +45,89 @@ def wrap(
     cache: bool | None = None,
     transform: Callables = None,
 ) -> DataLoader:
-    """A loader that gives what `loader` would, faster and already on the device. See docs/wrap.md."""
-    options = {name: value for name, value in locals().items() if name != "loader" and value is not None}
-    if not shard:
-        del options["shard"]
-    if isinstance(loader, DataLoader):
-        return _again(loader, options)
-    if not isinstance(loader, torch_data.DataLoader):
-        is_dataset = isinstance(loader, torch_data.Dataset)
-        hint = " For a dataset, use gpuload.DataLoader(dataset, ...)." if is_dataset else ""
-        raise TypeError(f"wrap takes a DataLoader of torch's or MONAI's, got {type(loader).__name__}.{hint}")
-    if not isinstance(below_subsets(loader.dataset), Dataset):
-        return _Wrapped(loader, options)
-    budgets = _pop_budgets(options)
-    return _with_budgets(_Wrapped(loader, options), budgets)
-
-
-def _pop_budgets(options: dict[str, Any]) -> dict[str, Size]:
-    return {tier: options.pop(f"{tier}_budget") for tier in ("vram", "host") if f"{tier}_budget" in options}
-
-
-def _with_budgets(loader: DataLoader, budgets: dict[str, Size]) -> DataLoader:
-    if budgets:
-        loader.cache.set_budget(**budgets)
-    return loader
-
-
-def _again(loader: DataLoader, options: dict[str, Any]) -> DataLoader:
-    if isinstance(loader, _Wrapped):
-        is_same = all(loader.options.get(name, loader) == value for name, value in options.items())
-        return loader if is_same else wrap(loader.original, **loader.options | options)
-    budgets = _pop_budgets(options)
-    require(not options, f"this is already a gpuload.DataLoader. Give {', '.join(options)} to it or to its dataset")
-    return _with_budgets(loader, budgets)
-
-
-def _iterates_as_torch(loader: Any) -> bool:
-    usual = torch_data.DataLoader
-    iterates = type(loader).__iter__ is usual.__iter__ or adapters.is_plain_thread_loader(loader)
-    return iterates and all(
-        getattr(type(loader), name) is getattr(usual, name) for name in ("__len__", "_get_iterator")
+    """Returns a loader that gives what `loader` would, faster and already on the device. See docs/wrap.md."""
+    options = options_of(
+        vram_budget, host_budget, cache_dir, device, output_device, seed, shard, meta, cache, transform
     )
+    holder = _HOLDERS.get(type(loader).__module__.partition(".")[0])
+    if holder is not None and holder in vars(loader):  # The trainer's own loader goes on doing its work around ours.
+        require(not shard, "a trainer has prepared this loader, and so has split it already. Leave shard out")
+        vars(loader)[holder] = _wrap(vars(loader)[holder], options, vram_budget, host_budget)
+        return loader  # type: ignore[no-any-return]
+    if not isinstance(loader, torch_data.DataLoader):
+        hint = " For a dataset, use gpuload.DataLoader(dataset, ...)." if isinstance(loader, torch_data.Dataset) else ""
+        raise TypeError(f"wrap takes a DataLoader of torch's or MONAI's, got {type(loader).__name__}.{hint}")
+    return _wrap(loader, options, vram_budget, host_budget)
 
 
-def _order_of(loader: Any, shard: Shard) -> tuple[dict[str, Any], Any]:
-    """The arguments that say what is read, and a DistributedSampler that `shard` has taken the place of."""
-    batches, sampler = loader.batch_sampler, loader.sampler
-    if batches is not None and type(batches) is not torch_data.BatchSampler:
-        return {"batch_sampler": batches}, None
-    sizes: dict[str, Any] = {"batch_size": None if batches is None else batches.batch_size}
-    if batches is not None:
-        sampler, sizes["drop_last"] = batches.sampler, batches.drop_last
-    if isinstance(loader.dataset, torch_data.IterableDataset):
-        return sizes, None
-    kind = type(sampler)
-    if kind in (torch_data.SequentialSampler, torch_data.RandomSampler):
-        is_whole = len(sampler) == len(sampler.data_source) == len(loader.dataset)
-        if is_whole and not getattr(sampler, "replacement", False):
-            return sizes | {"shuffle": kind is torch_data.RandomSampler}, sampler
-    if shard and kind.__iter__ is torch_data.DistributedSampler.__iter__:
+def _wrap(loader: Any, options: Options, vram: Size | None, host: Size | None) -> DataLoader:
+    shared = _pipeline_of(loader)
+    is_native = cache_of(below_subsets(unwrapped(loader.dataset))) is not None
+    takes_budgets = is_native or (shared is not None and not shared.is_wrapped)
+    if takes_budgets:  # They go to the cache that is there.
+        options = replace(options, vram=None, host=None)
+    given = {f.name: value for f in fields(options) if (value := getattr(options, f.name)) != f.default}
+    if shared is None:
+        wrapped = _around(loader, Pipeline(loader, options, is_wrapped=True))
+    elif replace(shared.options, **given) == shared.options:
+        wrapped = loader if isinstance(loader, DataLoader) else _around(loader, shared)
+    else:
+        require(
+            shared.is_wrapped, f"this is already a gpuload.DataLoader. Give {', '.join(given)} to it or to its dataset"
+        )
+        order = shared.reference if isinstance(loader, DataLoader) else loader
+        wrapped = _around(order, Pipeline(shared.reference, replace(shared.options, **given), is_wrapped=True))
+    budgets = {tier: size for tier, size in (("vram", vram), ("host", host)) if size is not None}
+    if takes_budgets and budgets:
+        wrapped.cache.set_budget(**budgets)
+    return wrapped
+
+
+def _pipeline_of(loader: Any) -> Pipeline | None:
+    """Returns the pipeline of a gpuload loader, or of the one that a loader of torch's was rebuilt from."""
+    if isinstance(loader, DataLoader):
+        return loader._pipeline
+    pipeline: Pipeline | None = loader.collate_fn.pipeline if type(loader.collate_fn) is Collate else None
+    is_same = pipeline is not None and pipeline.dataset is unwrapped(loader.dataset)
+    return pipeline if is_same and pipeline.original.is_batched == (loader.batch_sampler is not None) else None  # type: ignore[union-attr]
+
+
+def _sampler_for(sampler: Any, pipeline: Pipeline) -> Any:
+    """Returns one of the loader's own in place of a sampler that only shuffles or counts, or that `shard` replaces."""
+    kind, shard, dataset = type(sampler), pipeline.options.shard, pipeline.dataset
+    is_plain = kind in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+    if is_plain and hasattr(dataset, "__len__") and len(sampler) == len(sampler.data_source) == len(dataset):
+        generator = getattr(sampler, "generator", None)
+        return own_sampler(dataset, pipeline.epochs, kind is RandomSampler, shard, generator)
+    if shard and getattr(kind, "__iter__", None) is DistributedSampler.__iter__:
         is_usual = (sampler.rank, sampler.num_replicas) == rank_and_world()
         require(is_usual, "shard splits by the process group's ranks, but the DistributedSampler was given others")
-        return sizes | {"shuffle": sampler.shuffle}, sampler
-    return sizes | {"sampler": sampler}, None
+        return ShardSampler(dataset, pipeline.epochs, sampler.shuffle, shard, replaced=sampler)
+    require(not shard or kind is ShardSampler, "shard chooses each rank's samples, so it does not go with a sampler")
+    return sampler
 
 
-class _Wrapped(DataLoader):
-    def __init__(self, original: Any, options: dict[str, Any]) -> None:
-        self.original, self.options = original, options
-        self._is_steered = _iterates_as_torch(original)
-        shard = options.get("shard", False)
-        require(self._is_steered or not shard, f"{type(original).__name__} has its own order, so it takes no shard")
-        order, replaced = _order_of(original, shard) if self._is_steered else ({}, None)
-        carried = {name: getattr(original, name) for name in _CARRIED_OVER}
-        generator = None if "seed" in options else getattr(replaced, "generator", None) or original.generator
-        super().__init__(original.dataset, generator=generator, **order, **carried, **options)
-        self._may_lack_shard = not shard and "shuffle" in order
-        if hasattr(replaced, "set_epoch"):
-            self._order.follow(replaced)
-        if not self._is_steered:
-            self.batch_size, self.drop_last = original.batch_size, original.drop_last
-            self.sampler, self.batch_sampler = original.sampler, original.batch_sampler
-            self._order.follow(next((s for s in (original, original.sampler) if hasattr(s, "set_epoch")), None))
-
-    def _request(self) -> Request:
-        # A ThreadDataLoader works beside the loop even with no workers.
-        workers = max(self.num_workers, int(adapters.is_plain_thread_loader(self.original)))
-        return dataclasses.replace(super()._request(), workers=workers, is_steered=self._is_steered)
-
-    def _start(self) -> Route:
-        if self._may_lack_shard:
-            self._may_lack_shard = False
-            if rank_and_world()[1] > 1 and any(name in sys.modules for name in _TRAINERS_THAT_SHARD):
-                log.warning(
-                    "gpuload: every rank reads all samples. Lightning and Accelerate split only torch's loaders, "
-                    "so pass shard=True to wrap."
-                )
-        return super()._start()
+def _around(loader: Any, pipeline: Pipeline) -> DataLoader:
+    """Returns a gpuload loader that reads in the order of `loader`, and has the same attributes."""
+    batches, sampler, takes_order = unwrapped(loader.batch_sampler), loader.sampler, pipeline.original.takes_order
+    has_own_order = "an iterable dataset" if pipeline.original.iterates_as_torch else type(loader).__name__
+    require(takes_order or not pipeline.options.shard, f"{has_own_order} has its own order, so it takes no shard")
+    if takes_order and type(batches) is BatchSampler:
+        if (own := _sampler_for(batches.sampler, pipeline)) is not batches.sampler:
+            is_automatic = batches.sampler is sampler or isinstance(own, ShardSampler)
+            batches, sampler = (
+                BatchSampler(own, batches.batch_size, batches.drop_last),
+                own if is_automatic else sampler,
+            )
+    elif takes_order and batches is None:
+        sampler = _sampler_for(sampler, pipeline)
+    else:
+        require(not pipeline.options.shard, "shard chooses each rank's samples, so it does not go with a batch_sampler")
+    source = pipeline.reference if loader.dataset is not unwrapped(loader.dataset) else loader
+    carried = {name: getattr(source, name) for name in _CARRIED_OVER}
+    collate = Collate(pipeline.reference.collate_fn, pipeline)
+    wrapped = DataLoader(pipeline.dataset, 1 if batches is not None else None, collate_fn=collate, **carried)
+    vars(wrapped).update(
+        sampler=sampler, batch_sampler=batches, batch_size=loader.batch_size, drop_last=loader.drop_last
+    )
+    return wrapped

@@ -29,28 +29,56 @@ class DryRun(NamedTuple):
     launches: int
 
 
-class Plan:
-    """Print it to see each stage: where it runs, what is fused, and where the cache sits. That decodes one sample."""
+class PassedThrough(NamedTuple):
+    """Why a `dataset`, named by its class, runs as it is in its `workers`, and the user's steps that are the cause."""
 
-    def __init__(self, split: Split, dry_run: Callable[[], DryRun]) -> None:
-        self._split, self._dry_run = split, dry_run
+    dataset: str
+    workers: int
+    reason: str
+    advice: str = ""
+    fallbacks: Sequence[str] = ()
+
+
+class Plan:
+    """Print it to see each stage: where it runs, what is fused, and where the cache sits. That decodes one sample.
+
+    A loader that is `passed_through` has only its further steps in `split`. That of a ConcatDataset with several
+    recipes has none, and a plan for each of its `parts`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        dry_run: Callable[[], DryRun] | None = None,
+        passed_through: PassedThrough | None = None,
+        parts: Sequence[Plan] = (),
+    ) -> None:
+        self._split, self._dry_run, self._passed_through, self._parts = split, dry_run, passed_through, parts
 
     @property
     def fallbacks(self) -> list[str]:
         """The steps that run the user's own Python, each as "name: reason"."""
-        return [f"{step.name}: {step.fallback}" for _, step, _ in self._split.steps if step.fallback]
+        found = [fallback for part in self._parts for fallback in part.fallbacks]
+        if (why := self._passed_through) is not None:
+            found += why.fallbacks or [f"{why.dataset}: {why.reason}"]
+        return found + [f"{step.name}: {step.fallback}" for _, step, _ in self._split.steps if step.fallback]
 
     @cached_property
     def _found(self) -> DryRun:
+        assert self._dry_run is not None
         return self._dry_run()
 
     @property
     def launches(self) -> int | None:
         """Kernel launches for a batch from VRAM, at most. None if that depends on the values or on your own steps."""
-        return None if self._split.rest or self._found.reads_back else self._found.launches
+        return None if self._dry_run is None or self._split.rest or self._found.reads_back else self._found.launches
 
     @property
     def remarks(self) -> list[str]:
+        if (why := self._passed_through) is not None:
+            return [f"nothing is cached, because {why.reason}", *[why.advice] * bool(why.advice)]
+        if self._parts:
+            return [remark for part in self._parts for remark in part.remarks]
         split, found = self._split, self._found
         notes = [note for note in found.head + found.tail if note.action.startswith(_REMARK)]
         remarks = [f"{self._names(note)}: {note.action[1:]}" for note in notes]
@@ -95,7 +123,18 @@ class Plan:
                 notes = notes[done:]
         return lines + self._kernel_lines(notes)
 
+    def _of_passed_through(self, why: PassedThrough) -> str:
+        where = f"in {why.workers} worker{'s' * (why.workers > 1)}" if why.workers else "in this process"
+        names = " + ".join(step.name for _, step, _ in self._split.steps)
+        further = [f"  gpu  kernels, planned per batch  {names}"] if names else []
+        lines = ["Plan: prefetch", f"  cpu  python  {why.dataset}, as it is, {where}", "  gpu  upload", *further]
+        return "\n".join([*lines, *(f"note: {remark}" for remark in self.remarks)])
+
     def __str__(self) -> str:
+        if self._passed_through is not None:
+            return self._of_passed_through(self._passed_through)
+        if self._parts:
+            return "\n\n".join(f"Part {number} of the ConcatDataset: {part}" for number, part in enumerate(self._parts))
         split, found, head = self._split, self._found, self._head_lines()
         if found.reads_back:
             tail = [

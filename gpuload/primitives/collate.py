@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Container, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.utils.data import default_collate
 
 from gpuload.core.errors import DataError
 from gpuload.primitives.items import Key, packed, unpacked
+
+CollateValues = Callable[[list[Any]], Any]
 
 
 def unequal_shapes(key: Key, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> DataError:
@@ -23,8 +26,16 @@ def unequal_shapes(key: Key, names: Sequence[str], shapes: Sequence[Sequence[int
     )
 
 
-def collate(items: Sequence[Any], name: Callable[[int, Key], str] = lambda row, _: f"item {row}") -> Any:
-    """As torch collates, but a mismatch names the samples. `name` takes a row and a key."""
+def collate(
+    items: Sequence[Any],
+    name: Callable[[int, Key], str] = lambda row, _: f"item {row}",
+    of_values: CollateValues | None = None,
+    images: Container[Key] = (),
+) -> Any:
+    """Collates as torch does, but a mismatch names the samples. `name` takes a row and a key.
+
+    `of_values` takes the place of torch's way for the keys that are not `images`.
+    """
     rows = [unpacked(item)[1] for item in items]
     for row, values in enumerate(rows):
         if values.keys() != rows[0].keys():
@@ -34,7 +45,10 @@ def collate(items: Sequence[Any], name: Callable[[int, Key], str] = lambda row, 
         shapes = [values[key].shape for values in rows if isinstance(values[key], np.ndarray | torch.Tensor)]
         if len(shapes) == len(rows) and len(set(shapes)) > 1:
             raise unequal_shapes(key, [name(row, key) for row in range(len(rows))], shapes)
-    columns = {key: collate_values([values[key] for values in rows]) for key in rows[0]}
+    columns = {
+        key: (of_values if of_values and key not in images else collate_values)([values[key] for values in rows])
+        for key in rows[0]
+    }
     return packed(batch_form(unpacked(items[0])[0]), columns)
 
 
@@ -66,10 +80,32 @@ def decollate(batch: Any, count: int) -> list[Any]:
     return [packed(form, {key: rows[row] for key, rows in columns.items()}) for row in range(count)]
 
 
-def map_tensors(batch: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+def map_tensors(batch: Any, function: Callable[[torch.Tensor], Any], skips: Callable[[Key], bool] | None = None) -> Any:
+    """Returns `batch` with `function` applied to its tensors, but not below the keys that it `skips`.
+
+    It looks into mappings, lists and tuples of any class, which keep their class, and never changes them in place.
+    """
     if isinstance(batch, torch.Tensor):
         return function(batch)
-    if type(batch) in (dict, list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
-        form, values = unpacked(batch)
-        return packed(form, {key: map_tensors(value, function) for key, value in values.items()})
-    return batch
+    if not isinstance(batch, list | tuple | MutableMapping):
+        return batch
+    values = unpacked(batch)[1]
+    mapped = {
+        key: value if skips and skips(key) else map_tensors(value, function, skips) for key, value in values.items()
+    }
+    if type(batch) is dict:
+        return mapped
+    if all(mapped[key] is value for key, value in values.items()):
+        return batch
+    if isinstance(batch, tuple):
+        return packed(type(batch), mapped)
+    changed: Any = copy.copy(batch)
+    for key, value in mapped.items():
+        changed[key] = value
+    return changed
+
+
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found

@@ -78,4 +78,5 @@ def detached(value: Any) -> Any:
     if type(value) in (dict, list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         form, values = unpacked(value)
         return packed(form, {key: detached(inner) for key, inner in values.items()})
-    return copy.deepcopy(value) if isinstance(value, dict | list | set | bytearray) else value
+    is_mutable = isinstance(value, dict | list | set | bytearray) or hasattr(type(value), "__array_interface__")
+    return copy.deepcopy(value) if is_mutable and not isinstance(value, np.generic) else value

@@ -1,1 +1,1 @@
-"""Helpers around training: previews, the comparison with the original recipe, and restoring predictions."""
+"""Helpers around training: the comparison with the original recipe, and restoring predictions."""

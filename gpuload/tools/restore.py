@@ -10,7 +10,7 @@ import torch
 
 from gpuload.core.image import Image
 from gpuload.datasets.dataset import Folder
-from gpuload.interop import monai as adapters
+from gpuload.interop.adapters import adapter_for
 from gpuload.io.formats import image_suffix
 from gpuload.primitives import pointwise
 from gpuload.primitives.history import Meta
@@ -42,7 +42,7 @@ def restore(
     `like` is the image or the batch that the loader gave, with `meta=True`. `mode` is "nearest" or "linear"; by
     default, floats are interpolated and whole numbers are not. With a `folder`, each is saved there as NIfTI.
     """
-    known = adapters.geometry_of(like) or metadata(like)
+    known = adapter_for([like]).geometry_of(like) or metadata(like)
     is_batch = isinstance(known, list)
     metas = known if isinstance(known, list) else [known]
     values = torch.as_tensor(prediction).detach().as_subclass(torch.Tensor)

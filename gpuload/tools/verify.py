@@ -12,10 +12,11 @@ import torch
 
 from gpuload.backend import DeviceLike, get_device
 from gpuload.datasets.dataset import CacheDataset
-from gpuload.interop import monai as adapters
-from gpuload.interop.monai.recipes import adapted, item_as_before
+from gpuload.interop.adapters import adapter_for, holds_random_steps
+from gpuload.interop.datasets import contents_of
 from gpuload.interop.origins import Unsupported
-from gpuload.interop.source import Source
+from gpuload.interop.protocol import Contents
+from gpuload.interop.recipes import item_as_before, translation_of
 from gpuload.loader.loader import DataLoader
 from gpuload.loader.seeding import generators_seeded
 from gpuload.primitives.items import Key, unpacked
@@ -70,10 +71,10 @@ def verify(loader: Any, samples: int = 3, *, device: DeviceLike = None) -> Verif
         raise TypeError(f"verify takes a DataLoader, got {type(loader).__name__}")
     dataset: Any = loader.dataset
     try:
-        source = adapters.source_of(dataset)
+        source = contents_of(dataset)
         require(len(source.data), "the dataset is empty")
         chosen = np.unique(np.linspace(0, len(source.data) - 1, samples).astype(int)).tolist()
-        source = source.take(chosen, dataset)
+        source = source.take(chosen)
         fixed, left_out = _without_random_steps(source)
         whole, compared = _ours(source, device), _ours(fixed, device)
     except Unsupported as reason:
@@ -97,20 +98,20 @@ def _one_by_one(steps: Sequence[Any]) -> list[Any]:
     """Opens each Compose that holds a random step, so that its other steps are compared."""
     found = []
     for step in steps:
-        inner = adapters.steps_inside(step) if adapters.holds_random_steps(step) else None
-        found += [step] if inner is None else _one_by_one(inner)
+        inner = adapter_for([step]).steps_of(step) if holds_random_steps(step) else (step,)
+        found += [step] if inner and inner[0] is step else _one_by_one(inner)
     return found
 
 
-def _without_random_steps(source: Source) -> tuple[Source, list[str]]:
+def _without_random_steps(source: Contents) -> tuple[Contents, list[str]]:
     opened = {key: _one_by_one(recipe) for key, recipe in source.recipes.items()}
-    names = (type(step).__name__ for steps in opened.values() for step in steps if adapters.holds_random_steps(step))
-    recipes = {key: [s for s in steps if not adapters.holds_random_steps(s)] for key, steps in opened.items()}
+    names = (type(step).__name__ for steps in opened.values() for step in steps if holds_random_steps(step))
+    recipes = {key: [s for s in steps if not holds_random_steps(s)] for key, steps in opened.items()}
     return replace(source, recipes=dict(recipes)), list(dict.fromkeys(names))
 
 
-def _ours(source: Source, device: DeviceLike) -> CacheDataset:
-    data, recipe, _ = adapted(source)
+def _ours(source: Contents, device: DeviceLike) -> CacheDataset:
+    data, recipe, _ = translation_of(source)
     dataset = CacheDataset(data, recipe, progress=False, device=device)
     dataset.cache.options = replace(dataset.cache.options, is_strict=False)
     return dataset

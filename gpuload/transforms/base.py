@@ -228,6 +228,12 @@ class DictForm(Transform):
         }
         self._first = self.steps[self.keys[0]]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Its arguments are as frozen as those of the array form, since setting one would have no effect."""
+        if "_first" in vars(self) and name in self.__signature__.parameters:
+            raise dataclasses.FrozenInstanceError(f"cannot set {name} of {self.name}. Build another one in its place")
+        super().__setattr__(name, value)
+
     @property
     def arguments(self) -> dict[str, Any]:
         return self._arguments

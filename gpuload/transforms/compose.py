@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,6 +23,13 @@ Callables = Sequence[Callable[..., Any]] | Callable[..., Any] | None
 # A SomeOf with more pairs of turn and transform than this would make one kernel too large.
 _MOST_FUSED_BRANCHES = 16
 
+_translators: list[Callable[[Any, Sequence[Any]], Any]] = []
+
+
+def register_translator(translate: Callable[[Any, Sequence[Any]], Any]) -> None:
+    """Has a Compose that is called on its own pass itself and its items through `translate`, for others' steps."""
+    _translators.append(translate)
+
 
 def place(entry: Any, position: tuple[int, ...], lazy: bool | None) -> list[Placed]:
     """A subclass with a `__call__` of its own is the user's step."""
@@ -37,9 +44,6 @@ class Compose(Transform):
     With `lazy=True`, warps that have only crops, flips and turns between them become one resample. With None, each
     transform's own `lazy` decides.
     """
-
-    # Set by the adapters, a layer above: it translates the transforms of MONAI's that a recipe holds.
-    adopt: ClassVar[Callable[[Any, Sequence[Any]], Transform]]
 
     def __init__(
         self,
@@ -68,7 +72,10 @@ class Compose(Transform):
         return {"transforms": list(self.transforms), "lazy": self.lazy}
 
     def steps_for(self, items: Sequence[Any]) -> list[Placed]:
-        return Compose.adopt(self, items).placed()
+        recipe = self
+        for translate in _translators:
+            recipe = translate(recipe, items)
+        return recipe.placed()
 
     def __len__(self) -> int:
         return len(self.flatten().transforms)

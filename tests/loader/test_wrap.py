@@ -1,5 +1,6 @@
 """MONAI's loaders and datasets under `wrap`."""
 
+import os
 import pickle
 import random
 
@@ -12,7 +13,7 @@ from monai.apps import DecathlonDataset, MedNISTDataset
 from torch.utils import data as torch_data
 
 import gpuload
-from gpuload.loader import routing, trials
+from gpuload.loader import dispatch
 from tests.support import assert_identical, numpy, save_nifti, volume, write_scans
 from tests.wrapping import BOTH, assert_alike, form_of, head, ids_of
 
@@ -199,7 +200,7 @@ def test_a_budget_overrides_cache_rate(files):
 
 
 def test_a_filled_cache_is_the_source_and_is_left_alone(tmp_path, caplog):
-    routing._tell_once.cache_clear()
+    dispatch.tell_once.cache_clear()
     loader = D.DataLoader(D.CacheDataset(write_scans(tmp_path, 2), fixed(), progress=False))
     before = list(loader)
     for path in tmp_path.iterdir():
@@ -260,10 +261,11 @@ class Counted(M.MapTransform):
     [
         (D.Dataset, lambda step: step, 10),
         (D.Dataset, gpuload.deterministic, 5),
-        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step, 5),
+        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step, 10),
+        (lambda *given: D.CacheDataset(*given, runtime_cache=True), lambda step: step, 5),
         (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step.__call__, 10),
     ],
-    ids=["plain dataset", "marked", "caching dataset", "bare function"],
+    ids=["plain dataset", "marked", "cache_rate=0", "caching dataset", "bare function"],
 )
 def test_an_unknown_step_is_cached_only_where_that_is_safe(files, caplog, dataset, mark, calls, device):
     step = Counted("image")
@@ -319,76 +321,34 @@ def test_dicom_is_what_monais_reader_gives(shared):
     assert_alike(list(on_cpu(loader)), list(loader))
 
 
-SPENT = [0.0]
+def opaque(data):
+    """No compiler can read this."""
+    return {**data, "process": os.getpid()}
 
 
-def spend(seconds):
-    SPENT[0] += seconds
-    return SPENT[0]
+@pytest.mark.parametrize(
+    ("steps", "options", "loader_options", "keeps"),
+    [
+        ([opaque], {}, {"num_workers": 1}, True),
+        ([opaque], {}, {}, False),
+        ([opaque], {"cache": True}, {"num_workers": 1}, False),
+        ([gpuload.deterministic(opaque)], {}, {"num_workers": 1}, False),
+        ([], {"transform": opaque}, {"num_workers": 1}, False),
+        ([], {}, {"num_workers": 1, "collate_fn": lambda items: D.list_data_collate(items)}, True),
+    ],
+    ids=["in every epoch", "no workers", "cache=True", "cached", "a further step", "collate_fn"],
+)
+def test_workers_are_kept_for_python_that_runs_in_every_epoch(files, caplog, steps, options, loader_options, keeps):
+    loader = D.DataLoader(D.Dataset(files, M.Compose([*head(), *steps])), **loader_options)
+    wrapped = on_cpu(loader, **options)
+    assert ("in 1 worker" in str(wrapped.plan)) == keeps == ("cache=True" in caplog.text)
+    assert_alike([batch["image"] for batch in wrapped], [batch["image"] for batch in loader])
 
 
-@pytest.fixture
-def own_clock(monkeypatch):
-    """A step takes a millisecond and what it spends, whatever the machine's load."""
-    monkeypatch.setattr(trials, "perf_counter", lambda: spend(1e-3))
-
-
-def slow(data):
-    spend(0.1)
-    return data
-
-
-def test_workers_are_kept_for_slow_steps_in_python(files, own_clock, caplog):
-    loader = D.DataLoader(D.Dataset(files, M.Compose([*fixed().transforms, slow])), num_workers=2)
-    wrapped = on_cpu(loader)
-    assert "in 2 workers" in str(wrapped.plan)
-    assert wrapped.plan.fallbacks == ["slow: your own step, called once for each sample"]
-    assert "slow" in caplog.text
-    assert_alike(list(wrapped), list(D.DataLoader(D.Dataset(files, fixed()))))
-    assert is_translated(gpuload.wrap(loader, cache=True))
-
-
-@pytest.mark.parametrize(("slow_for", "keeps"), [(range(1, 5), True), ([0], False)])
-def test_more_than_the_first_sample_is_timed(files, own_clock, slow_for, keeps):
-    def uneven(data):
-        spend(0.003 * (data["id"] in slow_for))
-        return data
-
-    recipe = M.Compose([*head(), *[M.Identityd("image")] * 12, uneven])
-    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
-
-
-@pytest.mark.parametrize(("prob", "keeps"), [(1e-3, True), (1e-6, False)])
-def test_a_rare_slow_step_counts_by_its_probability(files, own_clock, prob, keeps):
-    def take_long(image):
-        spend(100)
-        return image
-
-    rare = M.RandLambdad("image", take_long, prob=prob)
-    recipe = M.Compose([*head(), *[M.Identityd("image")] * 10, rare]).set_random_state(0)
-    assert is_translated(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe), num_workers=2))) != keeps
-    assert rare.prob == prob
-
-
-def test_trials_leave_a_filled_cache_alone(files):
-    def vandal(data):
-        data["image"] += 1
-        data["image"].meta["spoilt"] = True
-        data["image"].applied_operations.clear()
-        return data
-
-    dataset = D.CacheDataset(files, M.Compose([*head(), vandal, M.RandSpatialCropSamplesd(BOTH, 4, 2)]), progress=False)
-    held = dataset._cache[0]["image"]
-    before = held.clone()
-    gpuload.wrap(D.DataLoader(dataset, num_workers=2))
-    assert torch.equal(held, before) and held.applied_operations and "spoilt" not in held.meta
-
-
-def test_workers_are_kept_for_a_slow_cached_step_only_if_the_budget_is_too_small(files, own_clock):
-    recipe = M.Compose([*head(), gpuload.deterministic(slow)])
-    loader = D.DataLoader(D.Dataset(files, recipe), num_workers=2)
-    assert is_translated(gpuload.wrap(loader, host_budget="1GB"))
-    assert "in 2 workers" in str(gpuload.wrap(loader, host_budget="1kB").plan)
+def test_workers_are_kept_for_a_marked_step_if_nothing_is_cached(files):
+    dataset = D.CacheDataset(files, M.Compose([*head(), gpuload.deterministic(opaque)]), cache_rate=0)
+    assert not is_translated(gpuload.wrap(D.DataLoader(dataset, num_workers=1)))
+    assert is_translated(gpuload.wrap(D.DataLoader(dataset, num_workers=1), host_budget="1GB"))
 
 
 def test_a_random_dataset_inside_another_is_not_frozen(files):
@@ -427,8 +387,9 @@ def test_an_error_in_a_step_arrives_with_the_file(files):
 def test_gpuloads_datasets_take_monais_transforms(files):
     dataset = gpuload.CacheDataset(files, M.Compose([*fixed().transforms, Counted("image")]), progress=False)
     theirs = D.DataLoader(D.Dataset(files, dataset.transform))
-    assert_alike(list(gpuload.DataLoader(dataset, meta=True, output_device="cpu")), list(theirs))
-    assert type(next(iter(gpuload.DataLoader(dataset)))["image"]) is torch.Tensor
+    assert_alike(list(gpuload.DataLoader(dataset, output_device="cpu")), list(theirs))
+    assert_alike(dataset[1], theirs.dataset[1])
+    assert type(next(iter(gpuload.DataLoader(dataset, meta=False)))["image"]) is torch.Tensor
     assert_alike(list(gpuload.DataLoader(theirs.dataset, output_device="cpu")), list(theirs))
 
 
@@ -504,29 +465,14 @@ def test_verify(files):
 
 @pytest.mark.parametrize("column", [list, np.array, torch.tensor])
 def test_labels_and_lists_that_change_in_place_are_followed(files, column):
-    class Labelled(torch.utils.data.Dataset):
-        def __init__(self):
-            self.paths, self.labels = [item["image"] for item in files], column(list(range(len(files))))
-            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True), M.CenterSpatialCrop(8)])
-            self.log = []
-
-        def __len__(self):
-            return len(self.paths)
-
-        def __getitem__(self, index):
-            return self.transforms(self.paths[index]), self.labels[index]
-
-    loader = D.DataLoader(Labelled(), batch_size=2)
+    dataset = D.ImageDataset([item["image"] for item in files], labels=column(list(range(len(files)))))
+    loader = D.DataLoader(dataset)
     wrapped = on_cpu(loader)
     assert is_translated(wrapped)
     list(wrapped)
-    cache = wrapped.cache
-    loader.dataset.log.append("an epoch")
-    list(wrapped)
-    assert wrapped.cache is cache
-    loader.dataset.labels[0] = 9
+    dataset.labels[0] = 9
     assert_alike(list(wrapped), list(loader))
-    loader.dataset.paths.reverse()
+    dataset.image_files.reverse()
     assert_alike(list(wrapped), list(loader))
 
 
@@ -537,26 +483,6 @@ def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
     loader.dataset.data[0]["image"] = files[3]["image"]
     loader.dataset.data[0]["label"] = files[3]["label"]
     assert_alike(list(wrapped), list(loader))
-
-
-@pytest.mark.parametrize("held", [dict, list])
-def test_labels_in_a_dict_or_in_rows_that_change_in_place_are_followed(files, held):
-    class Labelled(torch.utils.data.Dataset):
-        def __init__(self):
-            self.rows = {0: [files[0]["image"], 7]} if held is dict else [[files[0]["image"], 7]]
-            self.transforms = M.Compose([M.LoadImage(ensure_channel_first=True)])
-
-        def __len__(self):
-            return 1
-
-        def __getitem__(self, index):
-            return self.transforms(self.rows[index][0]), self.rows[index][1]
-
-    wrapped = gpuload.wrap(D.DataLoader(Labelled()))
-    assert is_translated(wrapped)
-    for label in (7, 8):
-        wrapped.dataset.rows[0][1] = label
-        assert [int(labels) for _, labels in wrapped] == [label]
 
 
 def test_verify_looks_into_a_nested_recipe(files):

@@ -3,14 +3,13 @@
 import copy
 import multiprocessing
 import os
-import pickle
 import random
-import types
 from typing import ClassVar
 
 import monai.data as D
 import monai.transforms as M
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
@@ -18,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 import gpuload
 from gpuload import transforms as T
 from gpuload.backend import get_device
-from gpuload.loader import cached_items
 from gpuload.loader.passthrough import can_pin
 from tests.support import assert_identical, save_nifti, volume
 from tests.wrapping import assert_alike, form_of, ids_of
@@ -77,7 +75,7 @@ FULL_SPEED = {
 @pytest.mark.parametrize("kind", FULL_SPEED)
 def test_parts_go_through_the_kernels(paths, kind):
     loader = D.DataLoader(FULL_SPEED[kind](paths), batch_size=3)
-    wrapped = on_cpu(loader)
+    wrapped = on_cpu(loader, cache=kind.startswith("own") or None)
     assert not is_prefetched(wrapped)
     assert_alike(list(wrapped), list(loader))
     assert wrapped.cache.stats().host_items == len(paths)
@@ -85,8 +83,7 @@ def test_parts_go_through_the_kernels(paths, kind):
 
 def test_your_own_dataset_with_gpuloads_transforms(paths):
     loader = DataLoader(Labelled(paths, steps(T)), batch_size=2)
-    assert not is_prefetched(gpuload.wrap(loader))
-    assert_identical(list(on_cpu(loader)), [[image.cpu(), label] for image, label in loader])
+    assert_identical(list(on_cpu(loader, cache=True)), [[image.cpu(), label] for image, label in loader])
 
 
 def test_an_image_and_its_mask_share_their_draws(paths):
@@ -135,66 +132,6 @@ class Inspected(Labelled):
         return image + 1 if isinstance(image, torch.Tensor) else image, self.labels[i]
 
 
-class RarelyRandom(Labelled):
-    def __getitem__(self, i):
-        return self.transforms(self.files[i]), 0 if random.random() < 1e-9 else self.labels[i]
-
-
-class OwnGenerator(Labelled):
-    generator = random.Random(0)
-
-    def __getitem__(self, i):
-        return self.transforms(self.files[i]), 0 if self.generator.random() < 1e-9 else self.labels[i]
-
-
-class HiddenGenerator(Labelled):
-    draw = random.Random(0).random
-
-    def __getitem__(self, i):
-        return self.transforms(self.files[i]), self.draw()
-
-
-NUMPYS, PYTHONS, TORCHS = np.random.default_rng(0), random.Random(0), torch.Generator()
-SETTINGS = types.ModuleType("settings")
-SETTINGS.noise = {"labels": types.SimpleNamespace(generator=np.random.RandomState(0))}
-
-
-def closure(generator):
-    return lambda i: generator.random()
-
-
-RARE_DRAWS = {
-    "numpy": lambda i: NUMPYS.random(),
-    "python": lambda i: PYTHONS.random(),
-    "torch": lambda i: torch.rand((), generator=TORCHS),
-    "another module": lambda i: SETTINGS.noise["labels"].generator.rand(),
-    "closure": closure(np.random.default_rng(0)),
-    "default": lambda i, draw=NUMPYS.random: draw(),
-    "one item": lambda i: NUMPYS.random() if i == 2 else 1,
-    "fresh numpy": lambda i: np.random.default_rng().random(),
-    "fresh python": lambda i: random.Random().random(),
-    "system": lambda i: random.SystemRandom().random(),
-}
-
-
-def relabelled_by(draw):
-    class Relabelled(Labelled):
-        def __getitem__(self, i):
-            return self.transforms(self.files[i]), 0 if draw(i) < 1e-12 else self.labels[i]
-
-    return Relabelled
-
-
-@pytest.mark.parametrize("kind", RARE_DRAWS)
-def test_a_rare_draw_from_any_generator_is_not_frozen(paths, kind):
-    assert is_prefetched(gpuload.wrap(DataLoader(relabelled_by(RARE_DRAWS[kind])(paths, steps()))))
-
-
-@pytest.mark.parametrize("draw", [lambda i: np.random.default_rng(i).random(), lambda i: NUMPYS is not None])
-def test_a_generator_that_is_seeded_by_the_index_or_is_not_used_is_no_obstacle(paths, draw):
-    assert not is_prefetched(gpuload.wrap(DataLoader(relabelled_by(draw)(paths, steps()))))
-
-
 MEMORISED = {}
 
 
@@ -219,38 +156,101 @@ class Twice(Labelled):
         return self.transforms(self.files[i]), self.transforms(self.files[i])
 
 
-class Counting(Labelled):
-    reads = 0
-
+class Shifted(Labelled):
     def __getitem__(self, i):
-        self.reads += 1
-        return super().__getitem__(i)
+        image = self.transforms(self.files[i])
+        image += 1
+        return image, self.labels[i]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *(Doubled, Inspected, RarelyRandom, OwnGenerator, HiddenGenerator, Twice, Counting),
-        *(MemorisingInItsModule, MemorisingInItsClass),
-    ],
-)
-def test_anything_less_clear_is_only_prefetched(paths, kind):
-    loader = D.DataLoader(kind(paths, steps()), batch_size=2)
+class RandomLabel(Labelled):
+    def __getitem__(self, i):
+        return self.transforms(self.files[i]), random.random()
+
+
+def noisy(T=M):
+    return T.Compose([T.LoadImage(ensure_channel_first=True), T.RandGaussianNoise(1.0)])
+
+
+def distinct_images(loader):
+    return len({float(image.sum()) for _ in range(3) for batch in loader for image in batch[0]})
+
+
+def test_your_own_dataset_is_only_prefetched_and_one_line_says_what_to_do(paths, caplog):
+    loader = D.DataLoader(Labelled(paths, steps()), batch_size=2)
     wrapped = on_cpu(loader)
     assert is_prefetched(wrapped)
-    assert_alike([batch[0] for batch in wrapped], [batch[0] for batch in loader])
+    assert_alike(list(wrapped), list(loader))
+    assert len(caplog.records) == 1 and "cache=True" in caplog.text
 
 
-@pytest.mark.parametrize("save", [torch.save, lambda image, path: path.write_bytes(pickle.dumps(image))])
-def test_looking_into_a_dataset_leaves_no_file_behind(paths, tmp_path, save):
-    class Saving(Labelled):
+@pytest.mark.parametrize("held", [lambda whole: whole, lambda whole: Subset(whole, [3, 0, 2, 1])])
+@pytest.mark.parametrize("library", [M, T])
+def test_with_cache_true_your_own_dataset_is_cached_up_to_its_random_steps(paths, held, library):
+    wrapped = gpuload.wrap(DataLoader(held(Labelled(paths, noisy(library))), 2), cache=True)
+    assert distinct_images(wrapped) == 12
+    assert (wrapped.plan.fallbacks, wrapped.cache.stats().decoded) == ([], 4)
+
+
+class Pictures(Dataset):
+    """Decodes for itself, and hands a picture to a transform of no library that gpuload knows."""
+
+    def __init__(self, transform):
+        self.transform, self.reads = transform, []
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        self.reads.append(i)
+        picture = PIL.Image.new("L", (6, 5), i)
+        return self.transform(picture) if self.transform else picture, i
+
+
+def scribble(picture):
+    picture.putpixel((0, 0), picture.getpixel((0, 0)) + 100)
+    return torch.tensor(np.array(picture)) + torch.rand(())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_with_cache_true_a_transform_of_any_library_runs_on_what_was_cached(workers):
+    dataset = Pictures(scribble)
+    wrapped = on_cpu(DataLoader(dataset, 2, num_workers=workers), cache=True)
+    list(wrapped), dataset.reads.clear()
+    assert distinct_images(wrapped) == 12 and not dataset.reads
+    assert [(images[:, 0, 0].int() - labels).tolist() for images, labels in wrapped] == [[100, 100]] * 2
+
+
+def test_with_cache_true_whole_items_are_cached_if_two_reads_agree():
+    calls = []
+    wrapped = on_cpu(DataLoader(Pictures(lambda picture: calls.append(0) or np.array(picture)), 2), cache=True)
+    first = list(wrapped)
+    calls.clear()
+    assert_identical(list(wrapped), first)
+    assert not calls
+
+
+@pytest.mark.parametrize("kind", [Doubled, Inspected, Twice, Shifted, RandomLabel])
+def test_with_cache_true_anything_else_that_differs_between_reads_raises(paths, kind):
+    with pytest.raises(ValueError, match="freeze"):
+        gpuload.wrap(DataLoader(kind(paths, noisy())), cache=True)
+
+
+@pytest.mark.parametrize("kind", [Doubled, Inspected, Twice, Shifted, MemorisingInItsModule, MemorisingInItsClass])
+def test_with_cache_true_any_other_shape_keeps_its_values(paths, kind):
+    fixed = M.Compose(steps().transforms[:3])
+    loader = D.DataLoader(kind(paths, fixed), batch_size=2)
+    assert_alike(list(on_cpu(loader, cache=True)), list(loader))
+
+
+def test_with_cache_true_an_item_that_breaks_the_shape_raises(paths):
+    class Uneven(Labelled):
         def __getitem__(self, i):
-            image = self.transforms(self.files[i])
-            save(image, tmp_path / "kept")
-            return image, self.labels[i]
+            image = self.transforms(self.files[i % 4])
+            return image * 2 if i == 77 else image, 0
 
-    assert is_prefetched(gpuload.wrap(DataLoader(Saving(paths, steps()))))
-    assert not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="77"):
+        list(gpuload.wrap(DataLoader(Uneven(paths * 50, noisy())), cache=True))
 
 
 class Table:
@@ -271,49 +271,6 @@ class Table:
 
 def labels_of(loader):
     return torch.cat([labels for _, labels in loader]).flatten().tolist()
-
-
-PSEUDO_LABELS, DOUBLES = [0] * 4, False
-
-
-@pytest.mark.parametrize("place", ["table", "global", "rebound global", "file", "memory of a tensor"])
-def test_labels_are_followed_wherever_they_are_kept(paths, tmp_path, monkeypatch, place):
-    monkeypatch.setitem(globals(), "PSEUDO_LABELS", [0] * 4)
-    table, file, column = Table(enumerate([0] * 4)), tmp_path / "labels", torch.zeros(4, dtype=torch.int64)
-    file.write_text("0000")
-    read, change = {
-        "table": (table.__getitem__, lambda: table.rows.update({2: 7})),
-        "global": (lambda i: PSEUDO_LABELS[i], lambda: PSEUDO_LABELS.insert(2, 7)),
-        "rebound global": (lambda i: PSEUDO_LABELS[i], lambda: globals().update(PSEUDO_LABELS=[0, 0, 7, 0])),
-        "file": (lambda i: int(file.read_text()[i]), lambda: file.write_text("0070")),
-        "memory of a tensor": (column.__getitem__, lambda: column.numpy().put(2, 7)),
-    }[place]
-
-    class Pseudo(Labelled):
-        def __getitem__(self, i):
-            label = read(i)
-            return self.transforms(self.files[i]), label
-
-    wrapped = on_cpu(DataLoader(Subset(Pseudo(paths, steps()), [3, 2, 1]), batch_size=3))
-    cache = wrapped.cache
-    assert labels_of(wrapped) == labels_of(wrapped) == [0, 0, 0]
-    assert wrapped.cache is cache
-    change()
-    assert labels_of(wrapped) == [0, 7, 0]
-    assert not is_prefetched(wrapped)
-
-
-def test_a_global_that_turns_on_more_work_ends_the_caching(paths, monkeypatch):
-    class Switched(Labelled):
-        def __getitem__(self, i):
-            image = self.transforms(self.files[i])
-            return 2 * image if DOUBLES else image, self.labels[i]
-
-    loader = D.DataLoader(Switched(paths, steps()), batch_size=4)
-    wrapped = on_cpu(loader)
-    assert not is_prefetched(wrapped)
-    monkeypatch.setitem(globals(), "DOUBLES", True)
-    assert_alike(list(wrapped), list(loader))
 
 
 @pytest.mark.parametrize("held", [dict, Table])
@@ -489,8 +446,7 @@ def test_caching_never_freezes_an_augmentation(paths):
 
 
 @pytest.mark.parametrize("held", [lambda dataset: dataset, lambda dataset: dataset + dataset])
-def test_a_slow_dataset_that_draws_is_read_for_longer_before_it_is_cached(monkeypatch, held):
-    monkeypatch.setattr(cached_items, "_SECONDS", 0)
+def test_a_rare_draw_is_found_before_it_is_cached(held):
     generator = np.random.default_rng(1)  # its first draw below 0.02 is its 62nd
 
     class Rare(Numbers):

@@ -7,7 +7,7 @@ import torch
 
 import gpuload
 from gpuload import transforms as T
-from gpuload.tools.preview import draw_batches, patches_of
+from gpuload.loader.preview import draw_batches, patches_of
 from tests.support import assert_identical, scan_head, scan_tail, write_scans
 
 

@@ -1,70 +1,47 @@
-"""Takes torch's and MONAI's datasets apart."""
+"""Takes MONAI's datasets apart."""
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import monai.data as D
+import monai.transforms as M
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
-from gpuload.interop.monai import has_monai
-from gpuload.interop.monai.readings import Reading, spell_out
-from gpuload.interop.monai.stand_in import observed
+from gpuload.cache.fingerprint import digest
+from gpuload.interop.datasets import reads_items_as
+from gpuload.interop.monai.translate import cached_by_monai, entries_of
 from gpuload.interop.origins import Unsupported
-from gpuload.interop.source import Source
+from gpuload.interop.protocol import Contents, Place
 
-_ITEM_ACCESS = [
-    "__getitem__",
-    "__getitems__",
-    "__len__",
-    "_transform",
-    "_load_cache_item",
-    "_pre_transform",
-    "_post_transform",
-    "_cachecheck",
-    "randomize",
-]
+_ITEM_ACCESS = ("_transform", "_load_cache_item", "_pre_transform", "_post_transform", "_cachecheck")
 
 
-def reads_items_as(dataset: Any, kind: type) -> bool:
-    """Whether it is a `kind`, or of a subclass that leaves item access alone."""
-    # MONAI's Decathlon and MedNIST datasets have a `randomize` that only splits their list.
-    names = [name for name in _ITEM_ACCESS if name != "randomize" or hasattr(kind, name)]
-    return isinstance(dataset, kind) and all(
-        getattr(type(dataset), name, None) is getattr(kind, name, None) and name not in vars(dataset) for name in names
-    )
-
-
-def taken_apart(dataset: Any) -> Source:
-    if reads_items_as(dataset, Subset):
-        return taken_apart(dataset.dataset).take([int(index) for index in dataset.indices], dataset)
-    if reads_items_as(dataset, ConcatDataset):
-        first, *others = map(taken_apart, dataset.datasets)
-        if not all(map(first.joins, others)):
-            raise Unsupported("the parts of the ConcatDataset have different recipes")
-        return functools.reduce(operator.add, others, first)
-    found = _of_monai(dataset) if has_monai() else None
-    return observed(dataset) if found is None else found
-
-
-def _of_monai(dataset: Any) -> Source | None:
-    from monai import data as D
-
+def contents(dataset: Any, loader: Any = None) -> Contents | None:
+    """Describes one of MONAI's datasets, unless it is of a subclass that reads its items in its own way."""
     readers = {
         D.LMDBDataset: _on_disk,
+        D.CacheNTransDataset: _on_disk,
         D.PersistentDataset: _on_disk,
         D.CacheDataset: _in_memory,
         D.Dataset: _plain,
         D.ImageDataset: _of_images,
         D.ArrayDataset: _of_arrays,
     }
-    return next((read(dataset) for kind, read in readers.items() if reads_items_as(dataset, kind)), None)
+    for kind, read in readers.items():
+        # The Decathlon and MedNIST datasets have a `randomize` that only splits their list.
+        if reads_items_as(dataset, kind, *_ITEM_ACCESS, *["randomize"] * hasattr(kind, "randomize")):
+            found = read(dataset)
+            # The datasets of images and of arrays seed their recipes for each item.
+            owner = dataset if kind in (D.ImageDataset, D.ArrayDataset) else dataset.transform
+            return replace(found, seeded=(*found.seeded, owner))
+    return None
 
 
 def _is_list(data: Any) -> bool:
@@ -76,69 +53,98 @@ def _listed(data: Any) -> list[Any]:
         whole = _listed(data.dataset)
         return [whole[index] for index in data.indices]
     if not _is_list(data):
-        raise Unsupported(
-            f"its data is a {type(data).__name__} and not a list, so an item may differ from read to read"
-        )
+        raise Unsupported(f"its data is a {type(data).__name__}, not a list, so an item may differ from read to read")
     items = list(data)
     if any(isinstance(item, list | tuple) for item in items):
         raise Unsupported("its items are lists or tuples, which MONAI takes for several samples")
     return items
 
 
-def _plain(dataset: Any) -> Source:
-    from gpuload.interop.monai.translate import entries_of
+def _places(owner: Any, *names: str) -> tuple[Place, ...]:
+    """Returns attributes of a dataset, and what a Subset or a Compose that is at one of them holds."""
+    found: list[Place] = [(owner, name) for name in names]
+    for value in (getattr(owner, name) for name in names):
+        if type(value) is Subset:
+            found += _places(value, "dataset", "indices")
+        elif isinstance(value, M.Compose):
+            found += [(value, name) for name in ("transforms", "_lazy", "map_items", "unpack_items")]
+    return tuple(found)
 
-    return Source(_listed(dataset.data), {None: entries_of(dataset.transform)}, [dataset, dataset.transform])
+
+def _plain(dataset: Any) -> Contents:
+    steps, places = entries_of(dataset.transform), _places(dataset, "transform")
+    if (inner := contents(dataset.data)) is None:
+        return Contents(_listed(dataset.data), {None: steps}, places=places + _places(dataset, "data"))
+    if None not in inner.recipes:
+        raise Unsupported("its items are tuples, which MONAI takes for several samples")
+    # A Dataset over another one goes on where the inner recipe ends.
+    places += (*inner.places, (dataset, "data"))
+    return replace(inner, recipes={None: (*inner.recipes[None], *steps)}, places=places)
 
 
-def _caching(dataset: Any) -> Source:
-    from gpuload.interop.monai.translate import cached_by_monai
-
-    source = _plain(dataset)
-    if source.recipes[None] != tuple(dataset.transform.transforms):
+def _caching(dataset: Any) -> Contents:
+    data, steps = _listed(dataset.data), entries_of(dataset.transform)
+    if steps != tuple(dataset.transform.transforms):
         raise Unsupported("its Compose has options or methods of its own")
-    return replace(source, trusted=cached_by_monai(source.recipes[None]), progress=getattr(dataset, "progress", True))
+    places, progress = _places(dataset, "data", "transform"), getattr(dataset, "progress", True)
+    return Contents(data, {None: steps}, places=places, cached_steps=cached_by_monai(steps), progress=progress)
 
 
-def _in_memory(dataset: Any) -> Source:
-    source, held = _caching(dataset), dataset._cache
+def _identities(dataset: Any) -> object:
+    return id(dataset._cache), list(map(id, dataset._cache))
+
+
+def _in_memory(dataset: Any) -> Contents:
+    found, held = _caching(dataset), dataset._cache
+    found = replace(found, threads=dataset.num_workers is None or dataset.num_workers > 1)
     if dataset.hash_as_key:
-        return replace(source, kept=[dataset.cache_num > 0] * len(source.data))
-    filled = [*held, *[None] * (len(source.data) - len(held))] if isinstance(held, list) else None
-    if any(isinstance(item, list) for item in filled or ()):
+        return replace(found, kept=[dataset.cache_num > 0] * len(found.data))
+    kept = [index < dataset.cache_num for index in range(len(found.data))]
+    if not isinstance(held, list) or dataset.runtime_cache:
+        return replace(found, kept=kept)
+    if any(isinstance(item, list) for item in held):
         raise Unsupported("its cache holds several crops of each sample")
-    return replace(source, kept=[index < dataset.cache_num for index in range(len(source.data))], filled=filled)
+    if all(kept):  # It never looks at its list again, until set_data fills another cache.
+        found = replace(found, places=_places(dataset, "transform"), readers=(partial(_identities, dataset),))
+    return replace(found, kept=kept, filled=[*held, *[None] * (len(kept) - len(held))])
 
 
-def _on_disk(dataset: Any) -> Source:
-    folder = None if dataset.cache_dir is None else Path(dataset.cache_dir) / "gpuload"
-    return replace(_caching(dataset), folder=folder, is_lmdb=hasattr(dataset, "db_file"))
+def _on_disk(dataset: Any) -> Contents:
+    found = _caching(dataset)
+    if dataset.cache_dir is None:
+        return replace(found, cached_steps=0)
+    if (count := getattr(dataset, "cache_n_trans", None)) is not None:
+        if count > found.cached_steps and any(isinstance(s, M.RandomizableTrait) for s in found.recipes[None][:count]):
+            raise Unsupported("it stores the results of a random step")
+        found = replace(found, cached_steps=count)
+    return replace(found, folder=Path(dataset.cache_dir) / "gpuload", is_lmdb=hasattr(dataset, "db_file"))
 
 
-def _of_parts(parts: list[tuple[Any, tuple[Any, ...]]], owners: list[Any]) -> Source:
+def _of_parts(parts: list[tuple[Any, tuple[Any, ...]]], places: tuple[Place, ...]) -> Contents:
     if len(parts) == 1:
-        return Source(parts[0][0], {None: parts[0][1]}, owners)
+        return Contents(parts[0][0], {None: parts[0][1]}, places=places)
     items = [dict(enumerate(values)) for values in zip(*(values for values, _ in parts), strict=False)]
     if any(isinstance(value, Mapping) for value in (items[0].values() if items else ())):
         raise Unsupported("its parts are dicts")
-    return Source(items, {index: steps for index, (_, steps) in enumerate(parts)}, owners, as_tuple=True)
+    return Contents(items, {index: steps for index, (_, steps) in enumerate(parts)}, as_tuple=True, places=places)
 
 
 def _labels(dataset: Any) -> list[Any]:
-    """By index, as the dataset takes them: a dict or a pandas Series iterates differently."""
+    """Takes them by index, as the dataset does. A dict or a pandas Series iterates differently."""
     try:
         return [dataset.labels[index] for index in range(len(dataset))]
     except LookupError:
         raise Unsupported("it lacks a label for some of its images") from None
 
 
-def _read_labels(dataset: Any) -> Reading:
-    return spell_out(_labels(dataset), [])
+def _digest_of_labels(dataset: Any) -> object:
+    try:
+        return digest(_labels(dataset))
+    except Unsupported:
+        return None
 
 
-def _of_images(dataset: Any) -> Source:
-    from gpuload.interop.monai.translate import entries_of
-
+def _of_images(dataset: Any) -> Contents:
     if not dataset.image_only:
         raise Unsupported("it gives metadata beside its images (image_only=False)")
     files = [(dataset.image_files, dataset.transform), (dataset.seg_files, dataset.seg_transform)]
@@ -148,15 +154,14 @@ def _of_images(dataset: Any) -> Source:
         if any(hasattr(step, "set_random_state") for step in steps):
             raise Unsupported("its labels have a random transform")
         parts.append((_labels(dataset), steps))
-    source = _of_parts(parts, [dataset, dataset.transform, dataset.seg_transform, dataset.label_transform])
-    is_watched = dataset.labels is None or _is_list(dataset.labels)
-    return source if is_watched else replace(source, readers=[functools.partial(_read_labels, dataset)])
+    names = "image_files", "seg_files", "labels", "loader", "transform", "seg_transform", "label_transform"
+    found = _of_parts(parts, _places(dataset, *names))
+    is_plain = dataset.labels is None or _is_list(dataset.labels)
+    return found if is_plain else replace(found, readers=(partial(_digest_of_labels, dataset),))
 
 
-def _of_arrays(dataset: Any) -> Source:
-    from monai.data import ZipDataset
-
-    inner = dataset.dataset.data if isinstance(dataset.dataset, ZipDataset) else [dataset.dataset]
-    sources = [_plain(part) for part in inner]
-    owners = [owner for source in sources for owner in source.owners]
-    return _of_parts([(source.data, tuple(source.recipes[None])) for source in sources], owners)
+def _of_arrays(dataset: Any) -> Contents:
+    inner = dataset.dataset.data if isinstance(dataset.dataset, D.ZipDataset) else [dataset.dataset]
+    parts = [(_listed(part.data), entries_of(part.transform)) for part in inner]
+    places = (place for part in inner for place in _places(part, "data", "transform"))
+    return _of_parts(parts, ((dataset, "dataset"), *places))

@@ -11,15 +11,15 @@ from typing import Any
 import monai.transforms as M
 import numpy as np
 import torch
-from monai.data import MetaTensor, get_track_meta
+from monai.data import MetaTensor, get_track_meta, list_data_collate
 from monai.transforms.traits import MultiSampleTrait
 from monai.utils import SpaceKeys
 
+from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.monai.deferred import DeferredDict, DeferredList
 from gpuload.interop.monai.meta_dicts import follow_affine
 from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, last_taken_over, with_keys
 from gpuload.interop.origins import originals_of
-from gpuload.loader.delivery import Metadata
 from gpuload.primitives.collate import collate_values
 from gpuload.primitives.history import IDENTITY, Meta, Record, as_meta
 from gpuload.primitives.items import Key, Known, Sample, is_image, packed, unpacked
@@ -66,8 +66,10 @@ def _meta_dict(known: Known, patch: int | None) -> dict[str, Any]:
     return follow_affine(found, meta.affine) | patches | {"space": SpaceKeys(found.get("space", "RAS"))}
 
 
-class MetaTensors(Metadata):
+class MetaTensors(BatchForm):
     """Their `meta` and `applied_operations` are worked out when something first reads them."""
+
+    collate_fn = staticmethod(list_data_collate)
 
     def __init__(self, steps: Sequence[Placed]) -> None:
         self._steps = list(steps)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from itertools import cycle, islice
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,10 +18,15 @@ from gpuload.cache.cache import Cache
 from gpuload.core import figures
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
-from gpuload.core.options import Options
 from gpuload.core.text import printable
-from gpuload.datasets.dataset import Dataset
 from gpuload.loader.collate import list_data_collate
+from gpuload.loader.epochs import Stream
+from gpuload.loader.fetcher import END
+from gpuload.loader.fused import FusedFetcher
+from gpuload.loader.indexing import CachedItems
+from gpuload.loader.order import Pass
+from gpuload.loader.pipeline import Pipeline
+from gpuload.loader.schedule import OwnSchedule
 from gpuload.loader.seeding import generators_seeded
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.structs import Array
@@ -43,28 +50,34 @@ class Patch(NamedTuple):
     caption: str
 
 
-def preview_samples(
-    cache: Cache, samples: Array, path: figures.PathLike, count: int, seed: int, channel: int | None
+def preview(
+    pipeline: Pipeline, loader: Any, path: figures.PathLike, count: int, seed: int, channel: int | None
 ) -> Path:
-    """One patch each of `count` of the `samples`, built afresh, so that no cache has to fill for it."""
+    """Draws one patch each of `count` samples, built afresh, so that no cache has to fill for it."""
     whole_numbers("seed", seed, least=0)
-    twin, order = _uncached_twin(cache), np.random.default_rng(seed).permutation(samples).tolist()
+    fetcher = pipeline.decision().fetcher
     with generators_seeded(seed):
-        batches = (list_data_collate([twin[sample]]) for sample in cycle(order))
-        return draw_batches(batches, path, count, channel, cache.split.label_keys, per_batch=1)
+        if isinstance(fetcher, FusedFetcher):
+            twin, order = _uncached_twin(fetcher), np.random.default_rng(seed).permutation(fetcher.samples()).tolist()
+            batches = (list_data_collate([twin[sample]]) for sample in cycle(order))
+            return draw_batches(batches, path, count, channel, fetcher.split.label_keys, per_batch=1)
+        # Anything else gives real batches, in a pass that no epoch counts.
+        size = len(pipeline.dataset) if pipeline.original.takes_order else 0
+        shuffled = OwnSchedule(np.arange(size), seed, 0, seed, loader.batch_size or 1, False)
+        run = Pass(shuffled, 0, shuffled.length if size else None, 0, Stream(seed, 0), Stream(seed, 0))
+        with closing(fetcher.open(run, 0, pipeline.torch_loader(loader))) as cursor:
+            numbers = range(shuffled.length) if size else itertools.count()
+            return draw_batches(
+                takewhile(lambda batch: batch is not END, map(cursor.batch, numbers)), path, count, channel
+            )
 
 
-def _uncached_twin(cache: Cache) -> Dataset:
-    """The same samples and recipe, sharing no cache, counter or generator with the original."""
-    split, given = cache.split, cache.options
-    with suppress(Exception):  # a step of the user's may hold a lock or a file
+def _uncached_twin(fetcher: FusedFetcher) -> CachedItems:
+    """Returns the same samples and recipe, sharing no cache, counter or generator with the original."""
+    split, options = fetcher.split, fetcher.cache.options
+    with suppress(Exception):  # A step of the user's may hold a lock or a file.
         split = copy.deepcopy(split)
-    twin = Dataset([])
-    options = Options(
-        given.device, as_float16=given.as_float16, skips_errors=given.skips_errors, is_strict=given.is_strict
-    )
-    twin.cache = Cache(cache.data, split, options)
-    return twin
+    return CachedItems(Cache(fetcher.cache.data, split, replace(options, capacity=0, store=None)))
 
 
 def draw_batches(

@@ -1,0 +1,130 @@
+"""One pass of a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gpuload.core.errors import DamagedFileError, DataError
+from gpuload.loader.fetcher import END, Cursor
+from gpuload.loader.order import Pass
+from gpuload.loader.pipeline import Pipeline
+from gpuload.loader.schedule import SamplerSchedule
+
+
+class PassIterator(Iterator[Any]):
+    """The pass begins when its first batch is asked for, since trainers probe a loader and set its epoch late.
+
+    As with torch's iterator, the batch after one that raised can still be had. `batches`, with their `lookahead`, take
+    the place of the loader's samplers.
+    """
+
+    _cursor: Cursor | None = None
+
+    def __init__(
+        self, pipeline: Pipeline, loader: Any, batches: Iterable[Any] | None = None, lookahead: int | None = None
+    ) -> None:
+        self._pipeline, self._loader, self._epochs = pipeline, loader, pipeline.epochs
+        self._given = None if batches is None else (batches, lookahead)
+        takes_order = pipeline.original.takes_order and batches is None
+        self._base_seed = pipeline.order.base_seed(loader) if batches is None else None
+        self._opened = pipeline.order.open_sampler(loader) if takes_order else None
+        self._run: Pass | None = None
+        self._number = 0
+        self._end: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def _begin(self) -> Pass:
+        pipeline, loader = self._pipeline, self._loader
+        pipeline.prepare(loader)
+        given = self._given or (None if pipeline.original.takes_order else ((), None))
+        forks = pipeline.original.forks
+        run = pipeline.order.begin(
+            loader, self._base_seed, forks, pipeline.repeats_draws(loader), given, self._opened, pipeline.size
+        )
+        self._run, self._number, self._end, self._last = run, run.start + run.done, run.end, run.end
+        if run.end is None and self._given is None:
+            with suppress(TypeError):
+                self._last = len(loader)
+        schedule = run.schedule
+        self._read_for = schedule.read_for if isinstance(schedule, SamplerSchedule) and schedule.lookahead else None
+        return run
+
+    def _open(self) -> Cursor:
+        pipeline, run = self._pipeline, self._run or self._begin()
+        fetcher = pipeline.fetcher
+        loader = pipeline.torch_loader(self._loader) if fetcher.uses_torch_loader else self._loader
+        self._cursor = fetcher.open(
+            run._replace(done=self._number - run.start if self._is_resumed(run) else 0), self._number, loader
+        )
+        self._arguments = None if pipeline.original.forks else pipeline.arguments
+        self._watches_files, self._is_fused = fetcher.watches_files, fetcher.is_fused
+        if not fetcher.is_fused:  # torch's own iterator reads ahead.
+            self._read_for = None
+        return self._cursor
+
+    def _is_resumed(self, run: Pass) -> bool:
+        return self._number == run.start + run.done
+
+    def close(self) -> None:
+        """Stops the threads that work ahead. The pass can still go on."""
+        cursor, self._cursor = self._cursor, None
+        if cursor is not None:
+            cursor.close()
+
+    __del__ = close
+
+    def _finish(self) -> StopIteration:
+        self.close()
+        if self._end != -1:
+            self._epochs.progress = None
+        self._number = self._end = -1
+        return StopIteration()
+
+    def __next__(self) -> Any:
+        if self._number == self._end:
+            raise self._finish()
+        cursor = self._cursor or self._open()
+        number, run = self._number, self._run
+        assert run is not None
+        if number == self._end:
+            raise self._finish()
+        if self._read_for is not None:
+            self._read_for(number)
+        try:
+            if self._arguments is not None and self._arguments.may_have_changed() and self._pipeline.follow_arguments():
+                cursor = self._reopen()
+            if self._watches_files and cursor.has_stale_files(number):
+                cursor = self._reopen()
+            batch = cursor.batch(number)
+        except BaseException as error:
+            self._number = number + 1
+            batch = self._after(error, number)
+        if batch is END:
+            raise self._finish()
+        self._number = number = number + 1
+        self._epochs.progress = (
+            None if number == self._last else (run.stream.epoch, run.stream.repeat, number - run.start)
+        )
+        return batch
+
+    def _reopen(self) -> Cursor:
+        self.close()
+        return self._open()
+
+    def _after(self, error: BaseException, number: int) -> Any:
+        """Returns the batch as the original makes it, if `error` is only that gpuload refuses one of its samples."""
+        pipeline, run = self._pipeline, self._run
+        assert run is not None
+        is_refusal = isinstance(error, DataError) and not isinstance(error, DamagedFileError)
+        if is_refusal and self._is_fused and pipeline.may_use_original:
+            span = run.schedule.span(number, 1)
+            return pipeline.original_batch(span.samples.tolist(), span.seeds.tolist(), error)  # type: ignore[arg-type]
+        if self._is_fused:
+            self.close()
+        if isinstance(error, StopIteration):
+            raise RuntimeError("a step raised StopIteration") from error
+        raise error

@@ -1,0 +1,196 @@
+"""All that lasts from pass to pass: the decision, the cache and the epochs. Loaders rebuilt from ours share it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from gpuload.backend import get_device
+from gpuload.core.errors import DataError
+from gpuload.core.options import Options
+from gpuload.interop.protocol import Contents
+from gpuload.interop.watch import ArgumentWatch, ItemWatch, SeedWatch
+from gpuload.loader.delivery import on_device
+from gpuload.loader.dispatch import Decision, Dispatcher, tell_once
+from gpuload.loader.epochs import Epochs
+from gpuload.loader.fetcher import Fetcher
+from gpuload.loader.indexing import cache_of
+from gpuload.loader.order import Order
+from gpuload.loader.original import Original
+from gpuload.loader.passthrough import FurtherSteps, as_plain, fetch, variant_of
+from gpuload.loader.sharding import SameListCheck
+from gpuload.loader.subsets import below_subsets
+from gpuload.primitives.collate import map_tensors
+from gpuload.transforms.direct import torch_seed
+
+# A script or a trainer may set these on a loader at any time.
+_SETTINGS = ("num_workers", "timeout", "worker_init_fn", "prefetch_factor", "pin_memory", "in_order")
+_ORDER = ("sampler", "batch_sampler", "batch_size", "drop_last")
+
+
+def _peek_seed(generator: torch.Generator | None) -> int:
+    return torch_seed((generator or torch.default_generator).clone_state())
+
+
+class Pipeline:
+    """Makes the batches that `reference`, a loader of torch's, would make. It `is_wrapped` if the user built that."""
+
+    def __init__(self, reference: Any, options: Options, is_wrapped: bool) -> None:
+        self.reference, self.options, self.is_wrapped = reference, options, is_wrapped
+        self.original, self.dataset = Original(reference), reference.dataset
+        base, generator = below_subsets(self.dataset), reference.generator
+        self.is_native = cache_of(base) is not None and self.original.iterates_as_torch
+        draw_seed: Callable[[], int] = partial(_peek_seed if is_wrapped else torch_seed, generator)
+        has_generator = (
+            self.is_native and generator is None and getattr(base._transform, "_generator", None) is not None
+        )
+        if self.is_native and generator is None and (has_generator or not is_wrapped):
+            draw_seed = base.next_seed
+        self.epochs = Epochs(options.seed, draw_seed)
+        self.follows_torch = (
+            is_wrapped and options.seed is None and self.original.iterates_as_torch and not has_generator
+        )
+        self.order = Order(self.epochs, self.follows_torch)
+        self._same_list = SameListCheck(self.dataset) if options.shard else None
+        self._needs_init = self.is_native and not is_wrapped
+        self._has_started = self._has_warned = False
+        self._decision: Decision | None = None
+        self._seeds: SeedWatch | None = None
+        self._decide()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("_decision", "_items", "arguments", "_seeds"))
+
+    def _decide(self, items_changed: bool = False) -> Decision:
+        if self._decision is not None:
+            self._decision.fetcher.close()
+        self._decision = decision = Dispatcher(self.original, self.options, self._decision, items_changed).decide()
+        contents, on_trust = decision.contents, bool(self.options.cache)
+        self._items = (
+            ItemWatch(self.dataset, contents, on_trust) if contents and hasattr(self.dataset, "__len__") else None
+        )
+        steps = [step for one in contents for recipe in one.recipes.values() for step in recipe]
+        self.arguments = ArgumentWatch(steps, decision.splits) if steps else None
+        self._splits = [dataset.cache.split for dataset in decision.native]
+        seeded = [*(owner for one in contents for owner in one.seeded), *(d._transform for d in decision.native)]
+        if self._seeds is None or not self._seeds.watches(seeded):
+            self._seeds = SeedWatch(seeded, self.reference)
+            if (seed := self._seeds.first_seed) is not None and contents and self.follows_torch:
+                self.order.seed_draws(seed, restarts=False)
+        return decision
+
+    @property
+    def sees_changes(self) -> bool:
+        """Workers that persist never see a change to the dataset, so the original would not either."""
+        return not (self.is_wrapped and self._has_started and self.original.forks and self.reference.persistent_workers)
+
+    def decision(self) -> Decision:
+        """Returns the decision for the dataset as it is now."""
+        decision = self._decision or self._decide()
+        if not self.sees_changes:
+            return decision
+        for dataset in decision.native:
+            dataset.follow_changes()
+        items_changed = self._items is not None and self._items.has_changed()
+        has_new_recipe = any(d.cache.split is not split for d, split in zip(decision.native, self._splits, strict=True))
+        if items_changed or has_new_recipe or (self.arguments is not None and self.arguments.has_changed()):
+            return self._decide(items_changed)
+        return decision
+
+    def follow_arguments(self) -> bool:
+        """Decides anew if an argument of a step has been set, and returns whether it has."""
+        if self.arguments is None or not self.arguments.has_changed():
+            return False
+        self._decide()
+        return True
+
+    @property
+    def fetcher(self) -> Fetcher:
+        return (self._decision or self._decide()).fetcher
+
+    @property
+    def regrouped(self) -> Contents | None:
+        """The contents of a dataset that makes its own order, if this is one."""
+        return next((one for one in (self._decision or self._decide()).contents if one.regroup), None)
+
+    @property
+    def size(self) -> int:
+        """The number of samples that the indices of a fused pass count."""
+        if (regrouped := self.regrouped) is not None:
+            return len(regrouped.data)
+        return len(self.dataset) if self.fetcher.is_fused else 0
+
+    def follow_settings(self, loader: Any, collate_fn: Any) -> None:
+        """Takes over what has been set on the gpuload loader since its last pass."""
+        reference = self.reference
+        changes = {name: value for name in _SETTINGS if (value := getattr(loader, name)) != getattr(reference, name)}
+        if collate_fn is not reference.collate_fn:
+            changes["collate_fn"] = collate_fn
+        if changes and self.is_wrapped | ("collate_fn" in changes):
+            self.reference = variant_of(reference, **changes)
+            self.original = Original(self.reference)
+            if changes.keys() & {"collate_fn", "num_workers", "pin_memory"}:
+                self._decide()
+
+    def torch_loader(self, loader: Any) -> Any:
+        """Returns the original, with any samplers that a trainer has put in the place of its own."""
+        changes = {
+            name: value for name in _ORDER if (value := getattr(loader, name)) is not getattr(self.reference, name)
+        }
+        return variant_of(self.reference, **changes) if changes else self.reference
+
+    def prepare(self, loader: Any) -> None:
+        """Does the work before a pass."""
+        if self._needs_init and loader.worker_init_fn is not None:
+            loader.worker_init_fn(0)
+        self._needs_init = False
+        if self._same_list is not None:
+            self._same_list.run()
+        self.decision()
+        is_reseeded_by_workers = self.is_wrapped and self.original.forks and loader.worker_init_fn is not None
+        assert self._seeds is not None
+        if (seed := self._seeds.new_seed()) is not None and self.sees_changes and not is_reseeded_by_workers:
+            self.order.seed_draws(seed, restarts=True)
+        self._has_started = True
+
+    def repeats_draws(self, loader: Any) -> bool:
+        """Whether each epoch's new workers would start from the same state of the recipe's own generators."""
+        assert self._seeds is not None
+        is_unseeded = self.original.forks and loader.worker_init_fn is None and not loader.persistent_workers
+        if repeats := self.follows_torch and is_unseeded and self._seeds.has_generators:
+            tell_once(
+                "gpuload: nothing seeds this loader's workers, so its random steps draw the same in every epoch, as "
+                "they do without wrap. For fresh draws, use monai.data.DataLoader, or give wrap a seed."
+            )
+        return repeats
+
+    @property
+    def may_use_original(self) -> bool:
+        """Whether the dataset has code of its own that can make any batch."""
+        decision = self._decision or self._decide()
+        return bool(decision.contents) and not decision.native and self.regrouped is None
+
+    def original_batch(self, indices: list[int], seeds: list[int], refusal: DataError) -> Any:
+        """Makes a batch with the dataset's own code, after gpuload has refused one of its samples."""
+        reference, options = self.reference, self.options
+        try:
+            items = fetch(self.dataset, indices) if self.original.is_batched else [self.dataset[indices[0]]]
+            batch = None if options.transform else reference.collate_fn(items if self.original.is_batched else items[0])
+        except Exception as error:
+            error.add_note(f"gpuload says: {refusal}")
+            raise
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{refusal}. Batches with such a sample are made by the original dataset.", stacklevel=4)
+        device, delivery = (
+            get_device(options.device),
+            Dispatcher(self.original, options, None, False).delivery_after_original(),
+        )
+        if options.transform is not None:
+            further = FurtherSteps(options.transform)
+            return further.tail(device, delivery).finish(further.samples(items, seeds))
+        return delivery.sent(on_device(map_tensors(batch, as_plain) if options.meta is False else batch, device))
