@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections import Counter, defaultdict
@@ -22,8 +23,8 @@ from gpuload.core.memory import cores, ram
 from gpuload.core.sizes import format_size
 from gpuload.core.text import printable
 from gpuload.io import datalist, decoded_size_hint
-from gpuload.io.layouts import IncompleteSamples
-from gpuload.io.limits import decoding_with, size_limit
+from gpuload.io.limits import size_limit
+from gpuload.io.listing import IncompleteSamples
 from gpuload.io.options import ReadOptions
 from gpuload.io.paths import Sample, first_few
 from gpuload.io.survey import Measured, SampleSurvey, has_folder, image_keys, survey_sample
@@ -40,6 +41,12 @@ def check(
     source: Annotated[Path, typer.Argument(help="A dataset folder, a dataset.json, a CSV, or one image.")],
     labels: Annotated[Path | None, typer.Option(help="A folder of labels, matched with the images by name.")] = None,
     section: Annotated[str, typer.Option(help="The part of the dataset: training, validation or test.")] = "training",
+    paths: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=PATTERN", help="Where a key's files are, as in 'image={id}/ct.nii'. Repeat it for more."
+        ),
+    ] = None,
     series: Annotated[str | None, typer.Option(help="The UID or description of the series in DICOM folders.")] = None,
     npz_keys: Annotated[
         list[str] | None, typer.Option(metavar="KEY=ARRAY", help="The array of an .npz or HDF5 file that a key reads.")
@@ -60,9 +67,11 @@ def check(
         raise SetupError(str(error)) from None
     options = _read_options(series, _by_key(npz_keys, "--npz-keys"), segments, picture_mode)
     try:
-        samples, listing_faults = datalist(source, labels, section=section), []
+        samples, listing_faults = datalist(source, labels, section=section, paths=_by_key(paths, "--paths") or None), []
     except IncompleteSamples as error:
         samples, listing_faults = error.samples, error.faults
+        if error.advice:
+            listing_faults.append(DataError(f"{error.advice}, or --paths KEY=PATTERN here", error.source))
     except DataError as error:
         if not as_json:
             raise
@@ -103,13 +112,9 @@ def _affordable_workers(samples: list[Sample]) -> int:
 
 
 def _survey(samples: list[Sample], options: dict[str, ReadOptions], workers: int) -> list[SampleSurvey]:
-    def survey(sample: Sample) -> SampleSurvey:
-        with decoding_with(max(1, workers // len(samples))):
-            return survey_sample(sample, options)
-
     pool = ThreadPoolExecutor(workers)
     try:
-        surveys = pool.map(survey, samples)
+        surveys = pool.map(functools.partial(survey_sample, options=options), samples)
         return list(tqdm(surveys, total=len(samples), desc="Reading", unit="sample", leave=False, disable=None))
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest of the dataset

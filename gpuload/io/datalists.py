@@ -3,31 +3,59 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gpuload.core.errors import DataError
 from gpuload.io.decathlon import read_json, samples_in
 from gpuload.io.faults import describe_os_error
 from gpuload.io.formats import is_dicom_file, is_image_path
 from gpuload.io.layouts import paired_samples, samples_in_folder
+from gpuload.io.listing import IncompleteSamples
 from gpuload.io.paths import FilePath, Sample
-from gpuload.io.tables import samples_in_table
+from gpuload.io.patterns import Paths, checked_patterns, samples_matching
+from gpuload.io.tables import is_data_frame, samples_in_csv, samples_in_frame
 
 
-def datalist(source: FilePath, labels: FilePath | None = None, *, section: str = "training") -> list[Sample]:
+def datalist(
+    source: FilePath | Any,
+    labels: FilePath | None = None,
+    *,
+    section: str = "training",
+    paths: Paths | None = None,
+    col_groups: Mapping[str, Sequence[str]] | None = None,
+    skip_unmatched: bool = False,
+) -> list[Sample]:
     """Lists a dataset as dicts such as `{"image": path, "label": path}`, with absolute paths.
 
-    `source` is a Decathlon or nnU-Net folder or its dataset.json, a folder of class folders, a folder of images, or a
-    CSV. `labels` is a folder whose files are matched by name with those of `source`. `section` picks "training",
-    "validation" or "test" where the source is divided so. Files that a list names are not opened or looked for.
+    `source` is a folder, a Decathlon or nnU-Net dataset.json, a CSV or a pandas DataFrame. `labels` is a folder whose
+    files are matched by name with those of `source`. `section` picks "training", "validation" or "test" where the
+    source is divided so.
+
+    `paths` gives each key a pattern, such as "train/{id}.dcm", or a list of them for channels. In a table, the names in
+    braces are columns. In a folder, they are matched and become keys. `col_groups` joins columns of a table into one
+    vector. With `skip_unmatched`, a file of a folder that lacks its partner is left out, and is no error.
+    Files that a list names are not opened, and need not exist yet.
     """
-    path = os.path.abspath(os.path.expanduser(source))
+    patterns = {} if paths is None else checked_patterns(paths)
+    path = "the DataFrame" if is_data_frame(source) else os.path.abspath(os.path.expanduser(source))
     try:
-        os.stat(path)
-        if labels is None:
-            samples = _samples(path, section)
-        else:
+        if is_data_frame(source) or (not os.path.isdir(path) and path.lower().endswith((".csv", ".tsv", ".txt"))):
             _refuse_section(section, path)
-            samples = paired_samples(path, os.path.abspath(os.path.expanduser(labels)))
+            if labels is not None:
+                raise DataError("a table takes no folder of labels. Give paths= a pattern for the key 'label'", path)
+            if is_data_frame(source):
+                samples = samples_in_frame(source, patterns, col_groups or {})
+            else:
+                samples = samples_in_csv(path, patterns, col_groups or {})
+        elif col_groups:
+            raise DataError("col_groups joins the columns of a table, and this is none", path)
+        else:
+            samples = _samples(path, labels, section, patterns)
+    except IncompleteSamples as error:
+        if not (skip_unmatched and error.samples):
+            raise
+        samples = error.samples
     except OSError as error:
         raise DataError(describe_os_error(error), error.filename or path) from None
     if not samples:
@@ -35,19 +63,23 @@ def datalist(source: FilePath, labels: FilePath | None = None, *, section: str =
     return samples
 
 
-def _samples(path: str, section: str) -> list[Sample]:
+def _samples(path: str, labels: FilePath | None, section: str, patterns: dict[str, list[str]]) -> list[Sample]:
+    os.stat(path)
+    if patterns:
+        if labels is not None or section != "training" or not os.path.isdir(path):
+            raise DataError("paths= takes a table or one folder. Write the labels and the section into it", path)
+        return samples_matching(path, patterns)
+    if labels is not None:
+        _refuse_section(section, path)
+        return paired_samples(path, os.path.abspath(os.path.expanduser(labels)))
     if os.path.isdir(path):
         description = os.path.join(path, "dataset.json")
-        return (
-            _described_samples(description, section)
-            if os.path.isfile(description)
-            else samples_in_folder(path, section)
-        )
+        if os.path.isfile(description):
+            return _described_samples(description, section)
+        return samples_in_folder(path, section)
     if path.lower().endswith(".json"):
         return _described_samples(path, section)
     _refuse_section(section, path)
-    if path.lower().endswith((".csv", ".tsv", ".txt")):
-        return samples_in_table(path)
     if is_image_path(path) or is_dicom_file(path):
         return [{"image": path}]
     raise DataError("expected a folder, a .json or .csv list, or an image. Save a spreadsheet as CSV", path)

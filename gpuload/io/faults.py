@@ -12,6 +12,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 from isal import isal_zlib
 
@@ -19,7 +20,7 @@ from gpuload.core.errors import DamagedFileError, DataError, SetupError
 
 # Data that ends early or fails a checksum raises one of these. gzip, bz2 and Pillow use OSError without an errno, and
 # Pillow uses SyntaxError for a PNG.
-_SIGNS_OF_DAMAGE = (EOFError, OSError, SyntaxError, struct.error, zipfile.BadZipFile, zlib.error, isal_zlib.error)
+_SIGNS_OF_DAMAGE: Any = (EOFError, OSError, SyntaxError, struct.error, zipfile.BadZipFile, zlib.error, isal_zlib.error)
 
 
 @contextlib.contextmanager

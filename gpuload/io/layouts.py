@@ -7,15 +7,16 @@ import re
 from collections import defaultdict
 
 from gpuload.core.errors import DataError
-from gpuload.io.formats import format_of, image_suffix, is_dicom_file
+from gpuload.io.formats import image_suffix
+from gpuload.io.listing import images_in, whole_or_raise
+from gpuload.io.pairing import samples_with_masks
 from gpuload.io.paths import Sample, first_few, visible_entries
+from gpuload.io.roles import IMAGE_WORD, LABEL_WORD, names_a_mask
 
-_IMAGE_WORD = "images?|imgs?|volumes?|scans?"
-_LABEL_WORD = "labels?|lbls?|masks?|segmentations?|segs?|annotations?|gt"
-_ROLE_WORD = re.compile(rf"^({_IMAGE_WORD}|{_LABEL_WORD})[-_. ]*|[-_. ]*({_IMAGE_WORD}|{_LABEL_WORD})$", re.IGNORECASE)
-_LABEL_NAME = re.compile(rf"(^|[-_. ])({_LABEL_WORD})$", re.IGNORECASE)
+_ROLE_WORD = re.compile(rf"^({IMAGE_WORD}|{LABEL_WORD})[-_. ]*|[-_. ]*({IMAGE_WORD}|{LABEL_WORD})$", re.IGNORECASE)
 _CHANNEL = re.compile(r".+_\d{4}")
 _SECTION_ENDINGS = {"training": "(tr)?", "validation": "val?", "test": "ts"}
+_ADVICE = 'Say which files are meant, as in paths={"image": "images/{id}.png", "label": "labels/{id}.png"}'
 _SPLIT_NAMES = {
     "training": {"train", "training"},
     "validation": {"val", "valid", "validation"},
@@ -23,19 +24,16 @@ _SPLIT_NAMES = {
 }
 
 
-class IncompleteSamples(DataError):
-    """Some files lack their label, their image or a channel. Keeps each fault, and the samples that are whole."""
-
-    samples: list[Sample]
-    faults: list[DataError]
-
-
 def samples_in_folder(folder: str, section: str) -> list[Sample]:
     subfolders = {entry.name: entry.path for entry in visible_entries(folder) if entry.is_dir()}
     ending = _SECTION_ENDINGS.get(section, re.escape(section))
-    images = _one_named(subfolders, f"({_IMAGE_WORD}){ending}", folder)
-    labels = _one_named(subfolders, f"({_LABEL_WORD}){ending}", folder)
+    images = _one_named(subfolders, f"({IMAGE_WORD}){ending}", folder)
+    labels = _one_named(subfolders, f"({LABEL_WORD}){ending}", folder)
     if images and labels:
+        # Beside other labels, `mask` may well hold the field of view.
+        rivals = [name for name in subfolders if names_a_mask(name) and "mask" not in name.lower()]
+        if rivals and os.path.basename(labels).lower() in ("mask", "masks"):
+            raise DataError(f"either of {os.path.basename(labels)} and {rivals[0]} could be meant. {_ADVICE}", folder)
         return paired_samples(images, labels)
     if images:
         return _unlabelled_samples(images)
@@ -44,7 +42,9 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
     if section != "training":
         raise DataError(f"it has no subfolder for the section {section!r}", folder)
 
-    found = _images_in(folder)
+    found = images_in(folder)
+    if paired := samples_with_masks(folder, found):
+        return paired
     by_class: dict[str, list[str]] = defaultdict(list)
     for path in found:
         top, _, rest = path[len(folder) :].lstrip(os.sep).partition(os.sep)
@@ -53,12 +53,8 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
     if not by_class:
         return [{"image": path} for path in loose]
     if len(loose) >= len(found) / 2:
-        raise DataError(f"it holds both images and subfolders of images ({first_few(list(by_class))})", folder)
-    if all(any(_LABEL_NAME.search(_stem(path)) for path in paths) for paths in by_class.values()):
         raise DataError(
-            "its subfolders look like cases with their masks, not like classes. List them in a CSV with the "
-            "columns image and label, or name the image and label folders",
-            folder,
+            f"it holds both images and subfolders of images ({first_few(list(by_class))}). {_ADVICE}", folder
         )
     return [
         {"image": path, "label": label, "class_name": name}
@@ -69,6 +65,10 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
 
 def paired_samples(image_folder: str, label_folder: str) -> list[Sample]:
     """Matches whole names; failing that, nnU-Net's names; failing that, names without words such as `_mask`."""
+    if image_folder == label_folder:
+        if paired := samples_with_masks(image_folder, images_in(image_folder)):
+            return paired
+        raise DataError(f"no name in it tells a label from an image. {_ADVICE}", image_folder)
     images, labels = _by_name(image_folder), _by_name(label_folder)
     cases = {name: {0: path} for name, path in images.items()}
     if not images.keys() & labels.keys():
@@ -97,7 +97,10 @@ def _unlabelled_samples(folder: str) -> list[Sample]:
     # Elsewhere than in nnU-Net's folders, scan_0000 and scan_0001 are two scans.
     if os.path.basename(folder) in ("imagesTr", "imagesTs") and _has_channel_numbers(images):
         return _whole_samples(_channels_by_case(images), None, folder)
-    return [{"image": path} for path in images.values()]
+    # The folder's name vouches for its files, unless only some of them are named as masks.
+    all_alike = all(names_a_mask(os.path.basename(name)) for name in images)
+    paired = None if all_alike else samples_with_masks(folder, list(images.values()))
+    return paired or [{"image": path} for path in images.values()]
 
 
 def _whole_samples(cases: dict[str, dict[int, str]], labels: dict[str, str] | None, folder: str) -> list[Sample]:
@@ -114,53 +117,19 @@ def _whole_samples(cases: dict[str, dict[int, str]], labels: dict[str, str] | No
             faults.append(DataError("no label matches this image", paths[0]))
         else:
             samples.append({"image": paths if count > 1 else paths[0]} | ({"label": labels[name]} if labels else {}))
-    if faults:
-        shown = [f"{os.path.basename(str(fault.source))} ({fault.cause})" for fault in faults]
-        error = IncompleteSamples(f"{len(faults)} of the files cannot be matched by name: {first_few(shown)}", folder)
-        error.samples, error.faults = samples, faults
-        raise error
-    return samples
+    return whole_or_raise(samples, faults, folder)
 
 
 def _one_named(subfolders: dict[str, str], pattern: str, folder: str) -> str | None:
     names = [name for name in subfolders if re.fullmatch(pattern, name, re.IGNORECASE)]
     if len(names) > 1:
-        raise DataError(f"either of {' and '.join(names)} could be meant. Name the image and label folders", folder)
+        raise DataError(f"either of {' and '.join(names)} could be meant. {_ADVICE}", folder)
     return subfolders[names[0]] if names else None
-
-
-def _images_in(folder: str) -> list[str]:
-    """The images at any depth. A pair of files counts once, and so does a folder that holds one DICOM series."""
-    entries = visible_entries(folder)
-    names = {entry.name.lower() for entry in entries}
-    found, slices = [], []
-    for entry in entries:
-        suffix = image_suffix(entry.name)
-        if entry.is_dir():
-            found += _images_in(entry.path)
-        elif format_of(entry.name) == "dicom" or (not suffix and is_dicom_file(entry.path)):
-            slices.append(entry.path)
-        elif suffix and not (
-            suffix[:4] == ".img" and {_stem(entry.name).lower() + end for end in (".hdr", ".hdr.gz")} & names
-        ):
-            found.append(entry.path)
-    if slices:
-        from gpuload.io.dicom_series import images_among
-
-        images = images_among(slices, folder)
-        if images == [folder]:  # other files beside a series are previews and the like
-            found = [path for path in found if os.path.dirname(path) != folder or os.path.isdir(path)]
-        found += images
-    return found
-
-
-def _stem(path: str) -> str:
-    return path[: len(path) - len(image_suffix(path))].rpartition(os.sep)[2]
 
 
 def _by_name(folder: str) -> dict[str, str]:
     named: dict[str, str] = {}
-    for path in _images_in(folder):
+    for path in images_in(folder):
         name = path[len(folder) : len(path) - len(image_suffix(path))].lstrip(os.sep)
         if named.setdefault(name, path) != path:
             raise DataError(f"it has the same name as {named[name]}, so either could be the sample", path)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import threading
 
 import psutil
 
@@ -18,22 +17,14 @@ SETTING = "GPULOAD_MAX_IMAGE_SIZE"
 # Deflate cannot shrink data by more than this factor, so a claim beyond it is false whatever the limit is.
 BEST_DEFLATE_RATIO = 1032
 
-_threads: ContextVar[int | None] = ContextVar("decoding threads", default=None)
-
 
 def decoding_threads() -> int:
-    """How many threads may share the slices of one image."""
-    return _threads.get() or cores()
+    """How many threads may share the slices of one image.
 
-
-@contextmanager
-def decoding_with(threads: int | None) -> Iterator[None]:
-    """Sets `decoding_threads` for this thread. None stands for all cores."""
-    token = _threads.set(threads)
-    try:
-        yield
-    finally:
-        _threads.reset(token)
+    A worker, whether a thread or a process, decodes alone, so that `num_workers` of them keep to that many cores.
+    """
+    is_worker = threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process()
+    return 1 if is_worker else cores()
 
 
 def size_limit() -> int:

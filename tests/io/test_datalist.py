@@ -105,12 +105,6 @@ def test_class_folders_under_a_split(tmp_path):
     ]
 
 
-def test_case_folders_are_not_taken_for_classes(tmp_path):
-    touch(tmp_path, "a/a_t1.nii.gz", "a/a_seg.nii.gz", "b/b_t1.nii.gz", "b/b_seg.nii.gz")
-    with pytest.raises(DataError, match="cases"):
-        datalist(tmp_path)
-
-
 def test_a_dicom_series_is_one_sample_and_unrelated_files_are_many(tmp_path):
     write_series(tmp_path / "ct/a", noise((4, 4, 3)))
     write_series(tmp_path / "xray", noise((4, 4, 2)), SeriesInstanceUID=lambda index: f"1.2.{index}")

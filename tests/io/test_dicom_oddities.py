@@ -15,7 +15,6 @@ import gpuload
 from gpuload import transforms as T
 from gpuload.core.errors import DataError
 from gpuload.io import datalist, dicom, read, revision
-from gpuload.io.limits import decoding_with
 from gpuload.io.options import DEFAULTS
 from gpuload.io.survey import survey_sample
 from tests.io.writers import OBLIQUE, dicom_slice, noise, save_dicom, write_nifti, write_series
@@ -235,12 +234,15 @@ def test_a_structure_set_is_refused_by_name(tmp_path):
     assert_is_the_volume(write_series(tmp_path, VOXELS))
 
 
-def test_slices_keep_to_the_threads_allowed(tmp_path, monkeypatch):
+def test_decoding_keeps_to_num_workers(tmp_path, monkeypatch):
     allowed = []
     shared_map = dicom.shared_map
     monkeypatch.setattr(dicom, "shared_map", lambda *given: allowed.append(given[2]) or shared_map(*given))
     monkeypatch.setattr("gpuload.io.limits.cores", lambda: 8)
     read(write_series(tmp_path, VOXELS))
-    with decoding_with(2):
-        read(tmp_path)
-    assert allowed == [8, 2]
+    assert allowed == [8]
+    files, load = [{"image": str(tmp_path)}] * 3, T.LoadImaged("image")
+    for dataset in gpuload.CacheDataset(files, load, num_workers=1, progress=False), gpuload.Dataset(files, load):
+        allowed.clear()
+        assert len(list(gpuload.DataLoader(dataset, num_workers=1))) == 3
+        assert allowed == [1] * 3

@@ -56,7 +56,7 @@ def _chosen(loader: Any, paths: Sequence[str]) -> Any:
 
 def _objection(reader: Any, path: str) -> str | None:
     """Why gpuload does not read this kind of file in the place of `reader`."""
-    kind = type(reader)
+    kind: type = type(reader)
     if (kind, _kind_of(path)) not in _DECODERS:
         return f"MONAI's own reader, {kind.__name__}, is kept for {path[-60:]}"
     changed = [name for name, value in _usual_settings(kind).items() if getattr(reader, name) != value]
