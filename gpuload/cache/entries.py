@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from gpuload.core.sizes import aligned
 from gpuload.primitives.bricks import Packing
 from gpuload.primitives.history import Start
 from gpuload.primitives.items import Form, Key
@@ -93,6 +94,13 @@ class Entries:
     def is_packed(self) -> Mask:
         """For each sample, whether its images are in the packed form."""
         return np.asarray(self.cells[:, :, PACKED_BYTES].any(axis=1))
+
+    @property
+    def plain_bytes(self) -> Array:
+        """What each sample takes in memory when it is not packed. They must have one structure."""
+        channels = np.array([traits.channels if traits else 0 for traits in self.structures[0].traits], np.int64)
+        cells = self.cells[:, : len(channels)]
+        return np.asarray(aligned(channels * cells[..., EXTENT].prod(2) * ITEM_SIZES[cells[..., FORMAT]]).sum(axis=1))
 
     def take(self, rows: Array) -> Entries:
         return Entries(*(column.take(rows, axis=0) for column in vars(self).values()))
