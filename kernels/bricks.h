@@ -6,32 +6,18 @@ template <class Format> constexpr int TURNED_BITS = 0;
 template <> constexpr int TURNED_BITS<Float32> = 0x7fffffff;
 template <> constexpr int TURNED_BITS<Float16> = 0x7fff;
 template <> constexpr int TURNED_BITS<BFloat16> = 0x7fff;
-template <class Format> BOTH int turned(int bits) { return bits ^ (bits >> 31 & TURNED_BITS<Format>); }
+BOTH int turned(int bits, int which) { return bits ^ (bits >> 31 & which); }
 
 // A voxel of 8 bytes has two keys, each in a plane of its own.
 template <class Format> constexpr int KEYS = sizeof(typename Format::Stored) == 8 ? 2 : 1;
 
-template <class Format> union VoxelKeys {
-  typename Format::Stored voxel;
-  int keys[KEYS<Format>];
-};
-
-template <class Format> BOTH int key_of(typename Format::Stored voxel, int half) {
-  if constexpr (sizeof(voxel) < 4) return TURNED_BITS<Format> ? turned<Format>((short)voxel) : voxel;
-  else {
-    VoxelKeys<Format> both = {voxel};
-    return turned<Format>(half ? both.keys[KEYS<Format> - 1] : both.keys[0]);
-  }
-}
-
 template <class Format> BOTH auto voxel_of(int key, int upper_key) {
   typedef typename Format::Stored T;
   if constexpr (sizeof(T) == 8) {
-    VoxelKeys<Format> both;
-    both.keys[0] = key, both.keys[1] = upper_key;
+    union { int keys[2]; T voxel; } both = {{key, upper_key}};
     return both.voxel;
-  } else if constexpr (TURNED_BITS<Format> == 0x7fffffff) return from_bits(turned<Format>(key));
-  else return (T)turned<Format>(key);
+  } else if constexpr (TURNED_BITS<Format> == 0x7fffffff) return from_bits(turned(key, TURNED_BITS<Format>));
+  else return (T)turned(key, TURNED_BITS<Format>);
 }
 
 // A directory entry. The brick's voxels have keys, or places in the palette, of `base` plus a code of `width` bits.
@@ -193,32 +179,39 @@ template <class Data> struct KeyTables {
   }
 };
 
-// A plain image in row-major order, brick by brick.
-template <class Kinds, class Data, class Grid> struct PlainBricks {
+// A plain image in row-major order, brick by brick. The format is data here, so that one kernel packs every type.
+// Keys are extended to the sign bit where they are `spare_bits` short of it.
+template <class Data, class Grid> struct PlainBricks {
   Data data;
-  int kind;
+  int item_size, spare_bits, turned_bits;
   Grid grid;
+
+  template <class T, int Step = 1> static BOTH void load(const char* from, int count, int* keys) {
+    if (!ON_GPU && count == 8) { for (int i = 0; i < 8; i++) keys[i] = ((const T*)from)[i * Step]; }
+    else GPU_UNROLL for (int i = 0; i < 8; i++) keys[i] = fetch((const T*)from + least(i, count - 1) * Step);
+  }
 
   // Calls `body(keys, count)` for up to eight voxels at a time, in the order of the codes. Spare lanes repeat a key.
   // Returns the number of voxels.
   template <class Body> BOTH int each(Bases bases, u32 number, Body body) const {
     int bz = number % grid.counts[2], by = number / grid.counts[2] % grid.counts[1];
-    int bx = number / grid.counts[2] / grid.counts[1] % grid.counts[0], at = plane(number);
+    int bx = number / grid.counts[2] / grid.counts[1] % grid.counts[0], halves = item_size == 8 ? 2 : 1;
     int sides[3] = {grid.side(0, bx), grid.side(1, by), grid.side(2, bz)};
-    Kinds::pick(kind, [&](auto format) {
-      typedef decltype(format) Format;
-      i64 line = ((i64)(at / KEYS<Format>) * grid.size[0] + (bx << grid.shifts[0])) * grid.size[1] + (by << grid.shifts[1]);
-      auto corner = data.template as<const typename Format::Stored>(bases) + line * grid.size[2] + (bz << grid.shifts[2]);
-      for (int x = 0; x < sides[0]; x++)
-        for (int y = 0; y < sides[1]; y++)
-          for (int z = 0; z < sides[2]; z += 8) {
-            auto from = corner + ((i64)x * grid.size[1] + y) * grid.size[2] + z;
-            int keys[8], count = least(8, sides[2] - z), half = at % KEYS<Format>;
-            if (!ON_GPU && count == 8) { for (int i = 0; i < 8; i++) keys[i] = key_of<Format>(from[i], half); }
-            else GPU_UNROLL for (int i = 0; i < 8; i++) keys[i] = key_of<Format>(fetch(from + least(i, count - 1)), half);
-            body(keys, count);
-          }
-    });
+    i64 line = ((i64)(plane(number) / halves) * grid.size[0] + (bx << grid.shifts[0])) * grid.size[1] + (by << grid.shifts[1]);
+    const char* corner = data.template as<const char>(bases) + (line * grid.size[2] + (bz << grid.shifts[2])) * item_size;
+    corner += plane(number) % halves * 4;
+    for (int x = 0; x < sides[0]; x++)
+      for (int y = 0; y < sides[1]; y++)
+        for (int z = 0; z < sides[2]; z += 8) {
+          const char* from = corner + (((i64)x * grid.size[1] + y) * grid.size[2] + z) * item_size;
+          int keys[8], count = least(8, sides[2] - z);
+          if (item_size == 1) load<u8>(from, count, keys);
+          else if (item_size == 2) load<u16>(from, count, keys);
+          else if (item_size == 4) load<int>(from, count, keys);
+          else load<int, 2>(from, count, keys);
+          GPU_UNROLL for (int i = 0; i < 8; i++) keys[i] = turned((int)((u32)keys[i] << spare_bits) >> spare_bits, turned_bits);
+          body(keys, count);
+        }
     return sides[0] * sides[1] * sides[2];
   }
 

@@ -105,6 +105,14 @@ class Entries:
     def take(self, rows: Array) -> Entries:
         return Entries(*(column.take(rows, axis=0) for column in vars(self).values()))
 
+    def only(self, keys: Sequence[Key]) -> Entries:
+        """The same samples, which must have one structure, with fewer keys."""
+        structure = self.structures[0]
+        kept = [structure.keys.index(key) for key in keys]
+        fewer = Structure.of(structure.form, tuple(keys), tuple(structure.traits[column] for column in kept))
+        per_key = (values[:, kept] for values in (self.cells, self.values, self.stored))
+        return Entries(np.full(len(self), fewer), self.tiers, self.slabs, *per_key)
+
     def put(self, rows: Array, other: Entries) -> None:
         keys = other.cells.shape[1]
         if keys > self.cells.shape[1]:

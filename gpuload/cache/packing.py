@@ -9,16 +9,15 @@ import torch
 
 from gpuload.backend import Device
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, PACKED_BYTES, PALETTE, Entries, Slab
-from gpuload.cache.slabs import CheckResults as CheckResults
-from gpuload.cache.slabs import write_slab as pack  # noqa: F401
 from gpuload.core.dtypes import DTYPES
 from gpuload.primitives.bricks import ENTRY, KEY_BYTES, OFFSET_SHIFT, PALETTE_SHIFT, WIDTH_SHIFT, Packing, bit_length
 from gpuload.primitives.program import Program
-from gpuload.primitives.source import ITEM_SIZES, kinds_of
+from gpuload.primitives.source import ITEM_SIZES
 from gpuload.primitives.structs import Array, Buffer, Pointer, Struct, i32, i64, u32
 
 _LONGEST_PALETTE = 1 << 16  # for each plane: any function of 16-bit numbers fits
-_MAY_HAVE_PALETTE = np.array([dtype.is_floating_point and dtype.itemsize <= KEY_BYTES for dtype in DTYPES])
+_IS_SIGNED = np.array([dtype.is_signed for dtype in DTYPES])
+_IS_NARROW_FLOAT = np.array([dtype.is_floating_point and dtype.itemsize <= KEY_BYTES for dtype in DTYPES])
 _MOST_BRICKS_PER_LINE = 1 << 14  # so that the largest image makes few enough lines for a grid
 _SIGN = 1 << 31
 
@@ -49,12 +48,18 @@ class _Images:
         self._device, formats, extent = device, cells[FORMAT], cells[EXTENT]
         self._packing = packing = Packing.of(extent, channels, ITEM_SIZES[formats], np.zeros_like(formats))
         self._bricks = _starts(packing.bricks)
-        kinds, kind = kinds_of(formats)
-        data = Pointer(None, cells[ADDRESS], i64(0))
-        self._plain = Struct("PlainBricks", kinds, data=data, kind=kind, grid=packing.grid())
+        is_float, spare_bits = _IS_NARROW_FLOAT[formats], (32 - packing.key_bits) * _IS_SIGNED[formats]
+        self._plain = Struct(
+            "PlainBricks",
+            data=Pointer(None, cells[ADDRESS], i64(0)),
+            item_size=i32(ITEM_SIZES[formats]),
+            spare_bits=i32(spare_bits),
+            turned_bits=i32((_SIGN - 1 >> spare_bits) * is_float),
+            grid=packing.grid(),
+        )
 
         # Each plane has a hash table of its keys that is at most half full. A longer palette would not pay.
-        self._limit = np.minimum(_LONGEST_PALETTE, extent.prod(axis=0) // 4) * _MAY_HAVE_PALETTE[formats]
+        self._limit = np.minimum(_LONGEST_PALETTE, extent.prod(axis=0) // 4) * is_float
         self._shift = bit_length(np.maximum(self._limit, 1) - 1) + 1
         self._image_of_plane = np.repeat(np.arange(len(formats)), packing.planes)
         self._planes = _starts(packing.planes)

@@ -79,7 +79,7 @@ def row_major(extent: Array) -> Array:
     return np.array([extent[0] * plane, plane, extent[2], np.ones(len(plane), plane.dtype)])
 
 
-def kinds_of(formats: Array) -> tuple[str, Array]:
+def _kinds_of(formats: Array) -> tuple[str, Array]:
     """The C++ list of the formats that rows have, and each row's place in it."""
     [present] = np.bincount(formats).nonzero()
     kinds = ", ".join(FORMATS[DTYPES[index]] for index in present.tolist())
@@ -147,7 +147,7 @@ class Source:
         return Pointer(self.data.buffer, offset, self.data.relative), strides
 
     def struct(self) -> Struct:
-        kinds, kind = kinds_of(self.formats)
+        kinds, kind = _kinds_of(self.formats)
         if self.packed is None or self.packing is None:
             data, strides = self.folded()
             return Struct("Source", kinds, data=data, strides=i64(strides), kind=kind)
