@@ -1,5 +1,6 @@
 import json
 
+import nibabel
 import numpy as np
 import pytest
 import typer
@@ -128,3 +129,28 @@ def test_json_stays_json_when_the_list_cannot_be_read(tmp_path):
     result = run(tmp_path / "nowhere", "--json")
     assert result.exit_code == 1
     assert "no such file" in json.loads(result.stdout)["faults"][0]["cause"]
+
+
+def test_patterns_and_reading_options(tmp_path):
+    for case in range(2):
+        np.savez(tmp_path / f"{case}.npz", image=noise((4, 5), seed=case), label=noise((4, 5), high=2), id=[case])
+    patterns = ["--paths", "image={id}.npz", "--paths", "label={id}.npz"]
+    assert "npz_keys" in run(tmp_path, *patterns).output
+    result = run(tmp_path, *patterns, "--npz-keys", "image=image", "--npz-keys", "label=label")
+    assert "2 of 2 samples sound: 0 faults, 0 warnings" in result.output
+    assert run(tmp_path, "--paths", "{id}.npz").exit_code == 2
+
+    (pictures := tmp_path / "pictures").mkdir()
+    for mode in ("L", "RGB", "RGBA"):
+        Image.fromarray(noise((4, 5), np.uint8, len(mode))).convert(mode).save(pictures / f"{mode}.png")
+    assert (run(pictures).exit_code, run(pictures, "--picture-mode", "L").exit_code) == (1, 0)
+
+
+def test_doubtful_layouts_and_headers_are_reported(tmp_path):
+    for name in ("1_4d", "1_frame1", "1_frame1_gt", "2_frame1", "2_frame1_gt"):
+        image = nibabel.Nifti1Image(noise((4, 5, 6), seed=int(name[0])), AFFINE)
+        image.header.set_xyzt_units("micron")
+        nibabel.save(image, tmp_path / f"{name}.nii")
+    result = run(tmp_path)
+    assert result.exit_code == 1
+    assert all(part in result.output for part in ("1_4d.nii", '"label": "{id}_frame1_gt.nii"', "in microns"))
