@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gpuload
-from gpuload.interop.monai import adopt
+from gpuload.interop.adapters import adopt
 from gpuload.interop.monai.arguments import defaults_of
 from tests.support import meta_tensor, volume
 
