@@ -7,10 +7,9 @@ import pytest
 from rich.console import Console
 
 from benchmarks import machine
+from benchmarks.gpu_check_results import SCOREBOARD
 from benchmarks.scoreboard import Scoreboard
 from benchmarks.timing import Stopwatch
-
-_SCOREBOARD = pytest.StashKey[Scoreboard]()
 
 
 def pytest_addoption(parser):
@@ -25,7 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.stash[_SCOREBOARD] = Scoreboard()
+    config.stash[SCOREBOARD] = Scoreboard()
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +34,7 @@ def size(request) -> str:
 
 @pytest.fixture(scope="session")
 def scoreboard(request) -> Scoreboard:
-    return request.config.stash[_SCOREBOARD]
+    return request.config.stash[SCOREBOARD]
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def stopwatch(benchmark, scoreboard) -> Stopwatch:
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    scoreboard = config.stash[_SCOREBOARD]
+    scoreboard = config.stash[SCOREBOARD]
     if not (results := scoreboard.results()):
         return
     run = {"machine": machine.describe(), "size": config.getoption("size")}
