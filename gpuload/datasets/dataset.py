@@ -20,6 +20,7 @@ from gpuload.core.options import Options
 from gpuload.core.sizes import Budget, Size
 from gpuload.interop.adapters import adopt
 from gpuload.interop.watch import ArgumentWatch, Snapshot
+from gpuload.io.tables import is_data_frame, rows_of
 from gpuload.loader.indexing import CachedItems
 from gpuload.plan import Split
 from gpuload.plan.report import Plan
@@ -35,9 +36,14 @@ def _split(transform: Callables, data: Sequence[Any]) -> Split:
     return Split.of(recipe if type(recipe) is Compose else Compose(recipe, lazy=None))
 
 
-def _check_data(data: Any) -> None:
+def _samples_in(data: Any) -> Sequence[Any]:
+    """The list itself, or a dict for each row of a DataFrame."""
+    if is_data_frame(data):
+        return rows_of(data)
     if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"data must be a list of samples, got {type(data).__name__}. gpuload.datalist makes one.")
+    samples: Sequence[Any] = data
+    return samples
 
 
 def _snapshot(data: Sequence[Any]) -> Sequence[Any]:
@@ -63,7 +69,7 @@ class Dataset(CachedItems):
         device: DeviceLike = None,
         on_error: OnError = "raise",
     ) -> None:
-        _check_data(data)
+        data = _samples_in(data)
         check_device(device)
         self._data = data
         skips_errors = option("on_error", on_error, ("raise", "skip")) == "skip"
@@ -98,7 +104,7 @@ class Dataset(CachedItems):
 
     def set_data(self, data: Sequence[Any]) -> None:
         """Swaps the list, from the next epoch on. Samples that are in both lists stay cached."""
-        _check_data(data)
+        data = _samples_in(data)
         self._data = data
         self.cache.replace(_snapshot(data), capacity=self._capacity())
         self._watch()
