@@ -13,10 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.cache.budgets import DEFAULT_VRAM
+from gpuload.backend import Device
+from gpuload.cache.budgets import DEFAULT_VRAM, host_budget, vram_budget
 from gpuload.cache.builder import Builder, missing_files, missing_files_error
-from gpuload.cache.entries import Tier
+from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.filling import fill
+from gpuload.cache.fingerprint import Identifier
+from gpuload.cache.packing_rule import packed_if_smaller, room_for_plain
+from gpuload.cache.shared_rows import SharedRows
 from gpuload.cache.tiers import Tiers, is_tolerated, setting_for
 from gpuload.core.errors import DataError
 from gpuload.core.options import Options
@@ -36,7 +40,8 @@ class CacheStats:
 
     `decoded` is how many samples were built from their source files so far. `working_bytes` is the most memory that
     was set aside for building at one time, apart from the budgets. The disk's figures cover the samples of this list
-    that have been looked up so far.
+    that have been looked up so far. `packed_items` of the samples in memory are packed, and `plain_bytes` is what the
+    images of all in memory would take if none were.
     """
 
     samples: int = 0
@@ -54,6 +59,8 @@ class CacheStats:
     vram_budget: int = 0
     host_budget: int = 0
     working_bytes: int = 0
+    packed_items: int = 0
+    plain_bytes: int = 0
 
     def __str__(self) -> str:
         rows = [["tier", "samples", "size", "budget", "hits"]]
@@ -62,7 +69,10 @@ class CacheStats:
             budget = "" if tier == "disk" else format_size(getattr(self, f"{tier}_budget"))
             rows.append([tier, str(items), format_size(size), budget, str(hits)])
         counts = f"{self.samples} samples, {self.decoded} decoded, {self.misses} misses"
-        return f"{table(rows)}\n{counts}, {format_size(self.working_bytes)} of working memory"
+        lines = [table(rows), f"{counts}, {format_size(self.working_bytes)} of working memory"]
+        if self.packed_items:
+            lines.append(f"{self.packed_items} are packed; all plain would take {format_size(self.plain_bytes)}")
+        return "\n".join(lines)
 
 
 def share_of(budget: Budget | None, share: float) -> Budget | None:
@@ -171,10 +181,10 @@ class Cache:
         if tiers is None:
             return CacheStats(len(self.data))
         memory = tiers.memory
-        items = np.bincount(memory.directory.tiers, minlength=len(Tier)).tolist()
+        items = np.bincount(memory.directory.tiers[tiers.rows.owners], minlength=len(Tier)).tolist()
         vram, host = memory.tiers.budgets
         tiers.flush()
-        on_disk = np.zeros((2, 0)) if tiers.disk_cache is None else tiers.disk_cache.disk.sizes
+        on_disk = np.zeros((2, len(self.data))) if tiers.disk_cache is None else tiers.disk_cache.disk.sizes
         return CacheStats(
             samples=len(self.data),
             vram_bytes=memory.tiers.held[Tier.VRAM],
@@ -185,12 +195,14 @@ class Cache:
             host_hits=tiers.hits[Tier.HOST],
             disk_hits=tiers.hits[Tier.DISK] + tiers.hits[Tier.READ],
             disk_bytes=int(on_disk.sum()),
-            disk_items=int(np.count_nonzero(on_disk[0])),
+            disk_items=int(np.count_nonzero(on_disk[0, tiers.rows.owners])),
             misses=tiers.hits[Tier.FRESH],
             decoded=tiers.decoded + (0 if tiers.disk_cache is None else tiers.disk_cache.revalidated),
             vram_budget=vram.limit,
             host_budget=host.limit,
             working_bytes=tiers.builder.working_bytes,
+            packed_items=int(memory.directory.is_packed[tiers.rows.owners].sum()),
+            plain_bytes=int(memory.packing.plain_bytes[memory.directory.tiers != Tier.NOWHERE].sum()),
         )
 
     def _summary(self, on_gpu: bool) -> str:
@@ -203,13 +215,24 @@ class Cache:
         share = "" if options.capacity >= len(self.data) else f"the first {options.capacity} samples, in "
         return f"{share}vram ({vram}), then host ({host}), then {disk or 'recomputed'}"
 
+    def _sizes(self, entries: Entries, identify: Identifier, device: Device) -> str:
+        """What the samples would take in memory if all were like the one in `entries`."""
+        count = int(SharedRows(self.data, identify).distinct.searchsorted(self.options.capacity))
+        if not count or not (plain := int(entries.slabs[0].bounds[-1])):
+            return ""
+        room = room_for_plain(device, (vram_budget(self.options.vram, device), host_budget(self.options.host)))
+        is_packed = self._tiers.memory.packs if self._tiers and self._tiers.decoded else plain * count > room
+        size = int(packed_if_smaller(entries, device).slabs[0].bounds[-1]) if is_packed else plain
+        form = f" packed ({format_size(plain)} plain)" if size < plain else ""
+        return f"; a sample takes {format_size(size)}{form}, and {count} like it {format_size(size * count)}"
+
     def dry_run(self, split: Split, meta: bool) -> DryRun:
         """Takes one sample through `split`. That leaves no trace in the cache, and does not yet choose its device."""
         setting = setting_for(self.data, split, self.options) if self._tiers is None else self._tiers.setting
         builder = Builder(self.data, split, setting, self.options)
         head_notes: list[Note] = []
         tail_notes: list[Note] = []
-        reads_back, launches = True, 0
+        reads_back, launches, sizes = True, 0, ""
         for sample in range(len(self.data)):
             try:
                 if missing_files(self.data, np.array([sample]), split) and not self.options.skips_errors:
@@ -221,11 +244,18 @@ class Cache:
                     raise
                 head_notes.clear()
                 continue
+            sizes = self._sizes(entries, Identifier(split.head, split.indexers, None), setting.device)
             with suppress(NeedsReadBack):
                 trace = builder.dry_run(entries, np.array([sample]), tail_notes, meta or bool(split.rest))
                 reads_back, launches = False, Output(trace).program.launches
             break
         device = setting.device
         return DryRun(
-            device.is_gpu, str(device), head_notes, self._summary(device.is_gpu), tail_notes, reads_back, launches
+            device.is_gpu,
+            str(device),
+            head_notes,
+            self._summary(device.is_gpu) + sizes,
+            tail_notes,
+            reads_back,
+            launches,
         )

@@ -6,7 +6,13 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Callable
+
+from gpuload.core.own_code import inside_own_code
+
+# How long to wait for a sample that someone else is building, before building it too.
+_PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.01
 
 
 class Claims:
@@ -53,3 +59,34 @@ class Claims:
         if not self._held and self._file is not None:
             os.close(self._file)
             self._file = None
+
+
+def share_work(
+    samples: list[int],
+    missing: Callable[[list[int]], list[int]],
+    claim: Callable[[int], bool],
+    release: Callable[[int], None],
+    build: Callable[[list[int], set[int]], None],
+    is_patient: bool,
+) -> list[int]:
+    """Builds those of `samples` that are `missing` and that it can claim, and waits for others to build the rest.
+
+    `build` gets the claims too, and removes those that it will release itself. Unless `is_patient`, the samples that
+    others are building are returned and not waited for.
+    """
+    # Inside a step of the user's, the other threads may be waiting for that step to end.
+    deadline = time.monotonic() + (0 if inside_own_code() else _PATIENCE_SECONDS)
+    while samples := missing(samples):
+        claims = set(filter(claim, samples))
+        mine = samples if time.monotonic() > deadline else [sample for sample in samples if sample in claims]
+        samples = sorted(set(samples) - set(mine))
+        try:
+            build(missing(mine), claims)  # someone may have just finished one
+        finally:
+            for sample in claims:
+                release(sample)
+        if not is_patient:
+            break
+        if not mine:
+            time.sleep(_POLL_SECONDS)
+    return samples

@@ -20,6 +20,7 @@ def fill(tiers: Tiers, samples: Array, workers: int | None = None, thorough: boo
     options, has_disk = tiers.options, tiers.disk_cache is not None
     with tiers.filling:
         tiers.check_files(samples)
+        samples = tiers.rows.distinct_owners(samples)
         wanted = samples[~tiers.holds(samples) & ((samples < options.capacity) | has_disk)]
         wanted = np.unique(wanted if thorough else wanted[~tiers.offered[wanted]])
         if len(wanted) and tiers.can_keep_more:
@@ -28,6 +29,7 @@ def fill(tiers: Tiers, samples: Array, workers: int | None = None, thorough: boo
             with stage("fill"):
                 _fill_on_threads(tiers, wanted, workers, thorough)
         tiers.offered[wanted] = True
+        tiers.memory.copy_from_node()
 
 
 def _fill_job(tiers: Tiers, samples: Array, is_patient: bool, thorough: bool) -> tuple[bool, list[int]]:
@@ -59,4 +61,5 @@ def _fill_on_threads(tiers: Tiers, samples: Array, workers: int, thorough: bool)
     finally:
         pool.shutdown(cancel_futures=True)
         tiers.flush()
+        tiers.memory.rebalance()
         tiers.device.synchronize_and_trim()  # the working memory is the model's again

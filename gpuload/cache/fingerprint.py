@@ -251,6 +251,7 @@ class Identifier:
 
     def __init__(self, head: Sequence[Placed], indexers: Sequence[Placed], guarded: frozenset[Key] | None) -> None:
         self._loaders = [step for _, step, _ in head if step.preparation() is not None]
+        self.loads_files = bool(self._loaders)
         self.has_own_steps = any(step.fallback for _, step, _ in head)
         self._read = None if self.has_own_steps else keys_written(head)
         if self._read is not None:  # a crop may name keys that hold the user's own lists of centres
@@ -265,6 +266,13 @@ class Identifier:
         """Those of a sample's values that the head cannot read."""
         read = self._read
         return {} if read is None else {k: v for k, v in values.items() if k not in read and not is_image(v)}
+
+    def by_values(self, item: Any) -> str:
+        """A digest of the values that the head can read. It does not look at the files."""
+        (form, values), state = unpacked(item), _Digest(of_sample=True)
+        passed = self.passed(values)
+        state.values([(None, form), *((key, None if key in passed else value) for key, value in values.items())])
+        return state.hash.hexdigest()
 
     def __call__(self, item: Any) -> Identity:
         (form, values), paths = unpacked(item), self.paths(item)

@@ -6,7 +6,9 @@ import mmap
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +42,12 @@ def relocated(entries: Entries, first: int, end: int, tier: Tier, slab: Slab) ->
     return moved
 
 
+def _allocate(device: Device, trims: bool, size: int) -> torch.Tensor:
+    if trims:
+        device.synchronize_and_trim()
+    return device.allocate_segment(size)
+
+
 class MemoryTiers:
     """Room is reserved under the lock on the accounts, filled outside it, and entered in the directory under it again.
 
@@ -47,11 +55,12 @@ class MemoryTiers:
     """
 
     def __init__(self, device: Device, samples: int, expected: int, rebalance: Callable[[], bool]) -> None:
-        self._device, self.expected_samples = device, expected
+        self.device, self.expected_samples = device, expected
         self._rebalance = weakref.WeakMethod(rebalance)  # so that a dropped cache is freed without the collector
         self.held = [0, 0]
         self.budgets = [TierBudget(Tier.VRAM, 0), TierBudget(Tier.HOST, 0)]
         self.value_bytes = np.zeros((2, samples), np.int64)
+        self._trims = False
         self._segments: dict[Segment, None] = {}  # a set in the order of arrival
         self._open: deque[Segment] = deque(maxlen=_MOST_OPEN_SEGMENTS)
 
@@ -62,15 +71,27 @@ class MemoryTiers:
     def set_budget(self, tier: Tier, budget: Budget | None) -> None:
         with accounts_lock():
             self.budgets[tier].users.discard(self)
-            self.budgets[tier] = vram_budget(budget, self._device) if tier == Tier.VRAM else host_budget(budget)
+            self.budgets[tier] = vram_budget(budget, self.device) if tier == Tier.VRAM else host_budget(budget)
             self.budgets[tier].users.add(self)
+
+    @contextmanager
+    def trimming(self) -> Iterator[None]:
+        """Keeps torch from cutting a new segment out of a larger one that was just freed, and so holding on to it all.
+
+        That waits for the whole device.
+        """
+        self._trims = True
+        try:
+            yield
+        finally:
+            self._trims = False
 
     def segments(self, tier: Tier) -> list[Segment]:
         with accounts_lock():
             return [segment for segment in self._segments if segment.tier == tier]
 
     def _is_on_card(self, tier: Tier) -> bool:
-        return tier == Tier.VRAM and self._device.is_gpu
+        return tier == Tier.VRAM and self.device.is_gpu
 
     def _unreserved(self, tier: Tier) -> int:
         """The size of the largest new segment that the budget allows."""
@@ -98,6 +119,13 @@ class MemoryTiers:
             if segment in self._open:
                 self._open.remove(segment)
 
+    def charge_host(self, size: int) -> bool:
+        """Counts bytes outside the segments against the host budget, or gives them back. Returns whether they fit."""
+        with accounts_lock():
+            if fits := size <= max(0, self.budgets[Tier.HOST].room):
+                self.held[Tier.HOST] += size
+        return fits
+
     def _charge(self, segment: Segment, *amounts: int) -> None:
         for tier, amount in enumerate(amounts):
             segment.charges[tier] += int(amount)
@@ -107,7 +135,7 @@ class MemoryTiers:
         """What the values of `samples` would cost in each budget, as running totals."""
         charges = self.value_bytes[:, samples]
         other = charges[1 - tier]
-        if self._device.is_gpu:
+        if self.device.is_gpu:
             other[other <= SMALL_VALUE_BYTES] = 0
         elif tier == Tier.VRAM:  # both tiers are ordinary memory
             charges = charges[::-1]
@@ -143,12 +171,12 @@ class MemoryTiers:
         return _Reservation(segment, start, count)
 
     def _new_segment(self, tier: Tier, size: int, count: int, value_bytes: int) -> Segment:
-        device, budget = self._device, self.budgets[tier]
+        device, budget = self.device, self.budgets[tier]
         if not self._is_on_card(tier):
             return Segment(tier, rounded_up(size, mmap.PAGESIZE), device.allocate_pinned)
         to_come = size * self.expected_samples // count - self.held[tier]
         largest = largest_vram_segment(budget.limit, budget.used + value_bytes)
-        return Segment(tier, min(vram_segment_size(size, to_come), largest), device.allocate_segment)
+        return Segment(tier, min(vram_segment_size(size, to_come), largest), partial(_allocate, device, self._trims))
 
     def keep(self, tier: Tier, entries: Entries, first: int, end: int, enter: Callable[[Entries], bool]) -> None:
         """Copies rows of one slab into `tier` until it is full. `enter` takes each new slab, or returns False."""
@@ -184,11 +212,11 @@ class MemoryTiers:
     def _copy(self, source: Slab, first: int, end: int, reservation: _Reservation) -> Slab:
         start, size = int(source.bounds[first]), int(source.bounds[end] - source.bounds[first])
         memory = source.memory
-        if self._device.is_gpu or end - first < len(source.samples) or type(source) is not Slab:
-            with self._device.side_stream("fill"):
+        if self.device.is_gpu or end - first < len(source.samples) or type(source) is not Slab:
+            with self.device.side_stream("fill"):
                 memory = reservation.segment.memory(reservation.start, max(size, 1))
                 memory[:size].copy_(source.memory[start : start + size])
-                self._device.synchronize_stream()
+                self.device.synchronize_stream()
         return Slab(memory, source.samples[first:end], source.bounds[first : end + 1] - start)
 
     def refused(self, tier: Tier, error: BaseException) -> None:

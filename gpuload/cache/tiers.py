@@ -6,10 +6,9 @@ import copy
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,16 +16,17 @@ import torch
 
 from gpuload.backend import get_device
 from gpuload.cache.builder import MOST_PER_SLAB, SLAB_BYTES, Builder, missing_files, missing_files_error
+from gpuload.cache.claims import Claims, share_work
 from gpuload.cache.disk.blob import Damaged
-from gpuload.cache.disk_cache import DiskCache, Fetched, Found
+from gpuload.cache.disk_cache import DiskCache, Fetched, Found, recipe_of
 from gpuload.cache.entries import Entries, Tier
-from gpuload.cache.fingerprint import Identifier, Identity
+from gpuload.cache.fingerprint import Identifier, Identity, digest
 from gpuload.cache.memory_cache import MemoryCache, Watcher
-from gpuload.cache.object_sizes import ValueSizes
+from gpuload.cache.node_tier import NodeTier
+from gpuload.cache.shared_rows import SharedRows, put_values
 from gpuload.core.errors import DamagedFileError, DataError
-from gpuload.core.memory import cores
+from gpuload.core.memory import cores, ranks_on_node
 from gpuload.core.options import Options
-from gpuload.core.own_code import inside_own_code
 from gpuload.core.stages import stage
 from gpuload.plan import Split
 from gpuload.primitives.items import unpacked
@@ -36,8 +36,7 @@ from gpuload.primitives.volume import Setting
 log = logging.getLogger("gpuload")
 T = TypeVar("T")
 
-# How long to wait for a sample that another process is building, before building it too.
-_PATIENCE_SECONDS, _POLL_SECONDS = 60, 0.01
+_KEPT_IDENTITIES = 4096
 
 
 def name_sample(data: Sequence[Any], split: Split, sample: int) -> str:
@@ -72,11 +71,19 @@ class Tiers:
         self.device = self.setting.device
         self.device.synchronize_and_trim()  # side streams may read tensors of the data list
         self.builder = Builder(data, split, self.setting, options)
-        self.memory = MemoryCache(self.device, len(data), options, ValueSizes(data))
-        self.identify = Identifier(split.head, split.indexers, self.builder.check_results.guarded)
-        self.disk_cache = (
-            None if options.store is None else DiskCache(self.builder, self.memory, self.identify, options)
-        )
+        self.identify = identify = Identifier(split.head, split.indexers, self.builder.check_results.guarded)
+        self.rows = SharedRows(data, identify)
+        distinct = int(self.rows.distinct.searchsorted(options.capacity))
+        self.memory = MemoryCache(self.builder, distinct, options)
+        self.disk_cache = None if options.store is None else DiskCache(self.builder, self.memory, identify, options)
+        self._identity: Callable[[int], Identity]
+        if self.disk_cache is None:
+            self._identity = lambda sample: identify(data[sample])
+        else:
+            self._identity = self.disk_cache.disk.identity
+            self.disk_cache.disk.key.needed = self.rows.distinct
+        self._claims = Claims()
+        self._join_node()
         # What each sample was when it was built, so that a new list can take it over.
         self._digests = np.empty(options.capacity if isinstance(data, list | tuple) else 0, object)
         self.hits = [0] * len(Tier)
@@ -86,6 +93,15 @@ class Tiers:
         # A fill holds the lock, and marks the samples that it has tried.
         self.filling, self.offered = threading.Lock(), np.zeros(len(data), bool)
         self._looked_for = np.zeros(len(data), bool)
+
+    def _join_node(self) -> None:
+        """Shares the host tier with the node's other ranks. The items of a lazy sequence cannot be told apart."""
+        can_share = self.options.capacity and isinstance(self.data, list | tuple) and self.memory.tiers.room(Tier.HOST)
+        if can_share and ranks_on_node() > 1 and torch.utils.data.get_worker_info() is None:
+            self._identity = lru_cache(_KEPT_IDENTITIES)(self._identity)
+            recipe = recipe_of(self.builder)
+            kind = digest((recipe.digest, recipe.index, recipe.index_positions, len(self.data), self.device.is_gpu))
+            self.memory.node = NodeTier.join(kind, self.memory.tiers, self._identity)
 
     @property
     def workers(self) -> int:
@@ -106,52 +122,53 @@ class Tiers:
 
     def _skip(self, sample: int, error: DataError) -> None:
         if sample not in self.skipped:
-            self.skipped[sample] = DataError(error.cause, error.source, error.key)  # without its frames' memory
+            bare = DataError(error.cause, error.source, error.key)  # without its frames' memory
+            self.skipped.update(dict.fromkeys(self.rows.sharing_with(sample), bare))
             if self.options.skips_errors:
                 log.warning("Skipping sample %d: %s", sample, error)
 
     def jobs(self, samples: Array, workers: int) -> list[Array]:
-        """`samples` in pieces of about a slab, small enough to give every worker one."""
-        if not len(samples):
+        """Cuts `samples` into pieces of about a slab, small enough to give every worker one."""
+        if not len(samples := self.rows.distinct_owners(samples)):
             return []
         size = min(MOST_PER_SLAB, SLAB_BYTES // self.builder.sample_bytes(int(samples[0])), -(-len(samples) // workers))
         return np.split(samples, range(max(size, 1), len(samples), max(size, 1)))
 
     def fetch(self, samples: Array, is_patient: bool = True) -> Fetched:
-        """Finds samples on disk or builds them, and offers them to the cache. Skipped ones are left out."""
+        """Finds samples with another rank or on disk, or builds them, and offers them to the memory tiers.
+
+        Skipped ones are left out. Unless `is_patient`, so are those that someone else is building.
+        """
         fetched = Fetched()
-        waiting = [sample for sample in samples.tolist() if sample not in self.skipped]
-        keepable = [sample for sample in waiting if sample < len(self._digests)]
+        waiting = [sample for sample in self.rows.distinct_owners(samples).tolist() if sample not in self.skipped]
+        keepable = [sample for sample in waiting if sample < len(self._digests) and self._digests[sample] is None]
         self._digests[keepable] = [self._identity(sample).digest for sample in keepable]
+        node = self.memory.usable_node
+        claims = self._claims if node is None else node.claims
+
+        def claim(sample: int) -> bool:  # nobody should wait for what cannot be kept
+            return sample >= len(self._digests) or not self.memory.room or claims.take(self._digests[sample])
+
+        def release(sample: int) -> None:
+            claims.release(self._digests[sample] if sample < len(self._digests) else "")
+
+        def get(mine: list[int], _: set[int] | None = None) -> None:
+            self._from_disk_or_source(mine, fetched, is_patient)
+
         with self.device.side_stream("fill"):
-            if self.disk_cache is None:
-                self._build_all(waiting, fetched)
+            if node is None and not self.rows.is_shared:
+                get(waiting)
             else:
-                self._fetch_through(self.disk_cache, waiting, fetched, is_patient)
+                put_off = share_work(waiting, self.memory.missing, claim, release, get, is_patient)
+                fetched.put_off += put_off
         return fetched
 
-    def _identity(self, sample: int) -> Identity:
-        return self.identify(self.data[sample]) if self.disk_cache is None else self.disk_cache.disk.identity(sample)
-
-    def _fetch_through(self, disk_cache: DiskCache, waiting: list[int], fetched: Fetched, is_patient: bool) -> None:
-        """Builds only what it can claim, so that processes which share a folder share the work."""
-        deadline = time.monotonic() + (0 if inside_own_code() else _PATIENCE_SECONDS)
-        while waiting := self._from_disk(disk_cache, waiting, fetched):
-            claims = {sample for sample in waiting if disk_cache.disk.claim(sample)}
-            mine = waiting if time.monotonic() > deadline else [sample for sample in waiting if sample in claims]
-            waiting = sorted(set(waiting) - set(mine))
-            try:
-                self._build_all(
-                    self._from_disk(disk_cache, mine, fetched), fetched, claims
-                )  # it may have just been stored
-            finally:
-                for sample in claims:
-                    disk_cache.disk.release(sample)
-            if waiting and not is_patient:
-                fetched.put_off += waiting
-                return
-            if not mine:
-                time.sleep(_POLL_SECONDS)
+    def _from_disk_or_source(self, waiting: list[int], fetched: Fetched, is_patient: bool) -> None:
+        if self.disk_cache is None:
+            return self._build_all(waiting, set(), fetched)
+        disk, missing = self.disk_cache.disk, partial(self._from_disk, self.disk_cache, fetched=fetched)
+        build = partial(self._build_all, fetched=fetched)
+        fetched.put_off += share_work(waiting, missing, disk.claim, disk.release, build, is_patient)
 
     def _from_disk(self, disk_cache: DiskCache, samples: list[int], fetched: Fetched) -> list[int]:
         """Returns those that are not there."""
@@ -165,10 +182,10 @@ class Tiers:
                 return []
         return [missing for sample in samples for missing in self._from_disk(disk_cache, [sample], fetched)]
 
-    def _build_all(self, waiting: list[int], fetched: Fetched, claims: set[int] | None = None) -> None:
+    def _build_all(self, waiting: list[int], claims: set[int], fetched: Fetched) -> None:
         while waiting:
             with self.builder.turn(self.builder.sample_bytes(waiting[0])):
-                built, done = self._build(waiting, claims or set())
+                built, done = self._build(waiting, claims)
                 self.device.synchronize_stream()
                 for entries in built:
                     fetched.add(entries, self.memory.offer(entries))
@@ -203,19 +220,20 @@ class Tiers:
 
     def take_over(self, old: Tiers) -> None:
         """Keeps what `old` holds of the samples that are in this list too, and whose files have not changed."""
-        identities = {sample: self._identity(sample) for sample in range(len(self._digests))}
+        owners = self.rows.distinct[self.rows.distinct < len(self._digests)].tolist()
+        identities = {sample: self._identity(sample) for sample in owners}
         places = {identity.digest: sample for sample, identity in reversed(identities.items())}
         for entries in old.memory.drain():
-            slab, keys = entries.slabs[0], [structure.keys for structure in entries.structures]
+            slab = entries.slabs[0]
             digests = old._digests[slab.samples] if len(old._digests) else [""] * len(entries)
             samples = np.array([places.pop(digest, len(self.data)) for digest in digests])
             for row in np.flatnonzero(samples < len(self.data)):
                 identity = identities[samples[row]]
                 self._digests[samples[row]] = identity.digest
-                for key, value in identity.passed.items():
-                    entries.values[row, keys[row].index(key)] = value
+                put_values(entries, row, identity.passed)
             entries.slabs[:] = replace(slab, samples=samples)
             self.memory.offer(entries)
+        self.memory.rebalance()
 
     def flush(self) -> None:
         """Waits until all that was built is on disk."""
@@ -224,19 +242,21 @@ class Tiers:
 
     def holds(self, samples: Array) -> Mask:
         """Which of `samples` are in memory."""
-        return self.memory.holds(samples)
+        return self.memory.holds(self.rows.owners_of(samples))
 
     def stays_on_disk(self, samples: Array) -> Mask:
         """Which of `samples` a batch reads from the disk window by window, with nothing to build."""
-        return np.zeros(len(samples), bool) if self.disk_cache is None else self.disk_cache.stays_on_disk(samples)
+        if self.disk_cache is None:
+            return np.zeros(len(samples), bool)
+        return self.disk_cache.stays_on_disk(self.rows.owners_of(samples))
 
     def structures(self, samples: Array) -> Array:
         """The structure of each of `samples`, which must be in memory."""
-        return np.asarray(self.memory.directory.structures[samples])
+        return np.asarray(self.memory.directory.structures[self.rows.owners_of(samples)])
 
     @property
     def can_keep_more(self) -> bool:
-        return self.disk_cache is not None or bool(self.memory.room)
+        return self.disk_cache is not None or self.memory.node is not None or bool(self.memory.room)
 
     @property
     def is_storing(self) -> bool:
@@ -263,18 +283,20 @@ class Tiers:
         to be bad. If `use` meets a damaged entry on disk, it is called again with that sample rebuilt.
         """
         while True:
-            samples = choose()
+            rows = choose()
+            samples = self.rows.owners_of(rows)
             if self.skipped and (bad := next((s for s in samples.tolist() if s in self.skipped), None)) is not None:
                 raise copy.copy(self.skipped[bad])
             entries = self.memory.look_up(samples)
             for built_samples, built in found:
                 order = built_samples.argsort()
                 at = order[np.minimum(np.searchsorted(built_samples, samples, sorter=order), len(order) - 1)]
-                rows = np.flatnonzero(built_samples[at] == samples)
-                entries.put(rows, built.take(at[rows]))
+                among = np.flatnonzero(built_samples[at] == samples)
+                entries.put(among, built.take(at[among]))
             if len(missing := np.unique(samples[entries.tiers == Tier.NOWHERE])):
                 found = found + self.fetch(missing).found
                 continue
+            self.rows.restore_values(entries, rows)
             try:
                 return use(entries)
             except Damaged as fault:

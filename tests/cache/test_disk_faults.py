@@ -154,7 +154,7 @@ def test_a_kill_during_a_write_leaves_nothing_that_is_used(files, folder):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_processes_that_fill_one_folder_build_each_entry_once(tmp_path, folder, kind):
     files = write_scans(tmp_path, 12, (44, 40, 36))
-    ready = f"gpuload.cache.tiers._PATIENCE_SECONDS = {PATIENCE}; print(flush=True); input()"
+    ready = f"gpuload.cache.claims._PATIENCE_SECONDS = {PATIENCE}; print(flush=True); input()"
     racers = [process(files, folder, ready, kind.__name__) for _ in range(3)]
     for racer in racers:
         racer.stdout.readline()
@@ -169,7 +169,7 @@ def test_processes_that_fill_one_folder_build_each_entry_once(tmp_path, folder, 
 def test_a_process_that_hangs_with_a_claim_is_not_waited_for_forever(files, folder, monkeypatch):
     stuck = process(files, folder, "dataset.cache.tiers.disk_cache.disk.claim(0); print(flush=True); input()")
     stuck.stdout.readline()
-    monkeypatch.setattr("gpuload.cache.tiers._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("gpuload.cache.claims._PATIENCE_SECONDS", 0.2)
     try:
         assert run(files, folder) == SCANS
     finally:

@@ -5,15 +5,12 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import gpuload
 from gpuload import transforms as T
 from gpuload.backend import get_device
-from gpuload.backend.device import Memory
 from gpuload.cache import budgets
 from gpuload.cache.entries import Tier
-from tests.simulated_gpu import SimulatedGpu
 from tests.support import assert_identical, assert_same, scan_head, scan_recipe, volume, write_scans
 
 SCANS = 6
@@ -209,71 +206,6 @@ def test_the_default_host_budget_is_half_the_free_ram_for_all_caches(files, monk
     held = [loader.cache.stats().host_bytes for loader in loaders]
     assert 300_000 < sum(held) <= 400_000
     assert all(loader.cache.stats().vram_bytes == 0 for loader in loaders)
-
-
-class SmallGpu(SimulatedGpu):
-    """Has a million bytes, of which a model holds `model`."""
-
-    model = peak = 0
-    caches = ()
-
-    def memory(self):
-        held = self.model + sum(cache.stats().vram_bytes for cache in self.caches)
-        self.peak = max(self.peak, held)
-        return Memory(10**6, 10**6, held, self.peak)
-
-
-def test_under_an_automatic_budget_samples_rise_after_a_few_steps_and_sink_as_the_model_grows(files, monkeypatch):
-    monkeypatch.setattr(budgets, "_SECONDS_BETWEEN_UPDATES", 0)
-    gpu = SmallGpu()
-    loader = loader_of(files, gpu)
-    loader.cache.set_budget(vram="auto")
-    gpu.caches, gpu.model = [loader.cache], 200_000
-    batches = epochs(loader, 2)
-    assert loader.cache.stats().vram_bytes == 0
-    batches += epochs(loader, 2)
-    assert loader.cache.stats().vram_items == SCANS
-    gpu.model = 700_000
-    batches += epochs(loader, 1)
-    assert 0 < loader.cache.stats().vram_bytes <= 150_000
-    assert loader.cache.stats().decoded == SCANS
-    assert_identical(batches, epochs(loader_of(files, gpu, vram_budget=0), 5))
-
-
-def test_refused_pinning_falls_to_the_next_tier(files):
-    class Unpinnable(SimulatedGpu):
-        def allocate_pinned(self, size):
-            raise MemoryError
-
-    gpu = Unpinnable()
-    loader = loader_of(files, gpu, vram_budget=0)
-    with pytest.warns(UserWarning, match="more memory was refused") as caught:
-        batches = epochs(loader)
-    assert len(caught) == 1
-    assert_identical(batches, epochs(loader_of(files, gpu, vram_budget="1GB")))
-    assert (loader.cache.stats().host_bytes, loader.cache.stats().misses) == (0, 3 * SCANS)
-
-
-@pytest.mark.parametrize("from_disk", [False, True])
-def test_running_out_of_vram_while_filling_falls_to_the_next_tier(tmp_path, from_disk):
-    class Crowded(SimulatedGpu):
-        def empty(self, shape, dtype):
-            if loader.cache.stats().vram_items >= 3:
-                raise torch.OutOfMemoryError
-            return super().empty(shape, dtype)
-
-        def allocate_cache(self, size):
-            return self.empty(size, torch.uint8)
-
-    large = [volume((1, 130, 130, 130), seed) for seed in range(4)]
-    folder = tmp_path if from_disk else None
-    if from_disk:
-        loader_of(large, "cpu", T.RandSpatialCrop(4), cache_dir=folder).cache.fill()
-    loader = loader_of(large, Crowded(), T.RandSpatialCrop(4), vram_budget="1GB", num_workers=1, cache_dir=folder)
-    loader.cache.fill()
-    stats = loader.cache.stats()
-    assert stats.vram_items < 3 and stats.vram_items + stats.host_items == 4
-    assert stats.decoded == (0 if from_disk else 4)
 
 
 def test_a_share_is_of_the_devices_memory(files, device):

@@ -68,8 +68,8 @@ class Keys:
         }
         self._job = OwnJob(store.folder, recipe.digest)
         self._hashes = KnownHashes(store.folder, len(data))
-        # How many samples have a key, and how many will; rows that share an entry need only one.
-        self._listed, self._needed = 0, np.arange(len(data))
+        # How many samples have a key, and which will; rows that share an entry need only one.
+        self._listed, self.needed = 0, np.arange(len(data))
         self._guard = threading.Lock()
         _in_this_process.add(self)
 
@@ -111,13 +111,13 @@ class Keys:
                 self._is_format_1[sample], self._by_content[sample] = is_format_1, own
                 self._job.add(self(sample), *([self(sample, of_index=True)] if self._recipe.index else []))
                 self._listed += 1
-                if self._listed == len(self._needed):
+                if self._listed == len(self.needed):
                     self._job.complete()
 
     def list_all(self) -> None:
         """Completes this job's list. A lazy sequence is not read for that, so its whole recipe stays protected."""
         if isinstance(self._data, list | tuple):
-            shared_map(self, self._needed[self._by_content[self._needed] == b""].tolist(), cores())
+            shared_map(self, self.needed[self._by_content[self.needed] == b""].tolist(), cores())
 
     def outdate(self) -> None:
         """Gives up every entry of this head, here and in later runs."""
