@@ -224,7 +224,7 @@ class Cache:
         is_packed = self._tiers.memory.packs if self._tiers and self._tiers.decoded else plain * count > room
         size = int(packed_if_smaller(entries, device).slabs[0].bounds[-1]) if is_packed else plain
         form = f" packed ({format_size(plain)} plain)" if size < plain else ""
-        return f"; a sample takes {format_size(size)}{form}, and {count} like it {format_size(size * count)}"
+        return f"\nsize: a sample takes {format_size(size)}{form}, and {count} like it {format_size(size * count)}"
 
     def dry_run(self, split: Split, meta: bool) -> DryRun:
         """Takes one sample through `split`. That leaves no trace in the cache, and does not yet choose its device."""
