@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import shutil
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +58,12 @@ def recipe_of(builder: Builder) -> Recipe:
     return Recipe.of(split.head, split.indexers, settings, builder.setting.device.place)
 
 
+def _slabs(sizes: Array) -> list[Array]:
+    """The rows of each slab, for samples of `sizes`."""
+    numbers = (sizes.cumsum() - sizes) // SLAB_BYTES
+    return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(numbers)) + 1)
+
+
 class DiskCache:
     """Stores what the builder has built, and brings what is stored into memory where that has room."""
 
@@ -92,10 +97,11 @@ class DiskCache:
         missing = [sample for sample in samples if sample not in on_disk]
         kinds = [(entries.structures[0], has_index) for entries, has_index in on_disk.values()]
         for group in grouped(np.array(list(on_disk)), kinds):
-            for members in self._slabs(group):
-                entries = Entries.joined([on_disk[sample][0] for sample in members])
+            joined = Entries.joined([on_disk[sample][0] for sample in group])
+            for rows in _slabs(joined.plain_bytes):
+                members = group[rows]
                 try:
-                    self._take_slab(entries, members, on_disk[members[0]][1], fetched)
+                    self._take_slab(joined.take(rows), members, on_disk[members[0]][1], fetched)
                     continue
                 except Damaged as fault:
                     self.disk.discard(fault)
@@ -105,22 +111,17 @@ class DiskCache:
                 missing += self.take(members.tolist(), fetched)
         return missing
 
-    def _slabs(self, samples: Array) -> Iterator[Array]:
-        sizes = self.disk.sizes[:, samples].sum(axis=0)
-        numbers = (sizes.cumsum() - sizes) // SLAB_BYTES
-        return iter(np.split(samples, np.flatnonzero(np.diff(numbers)) + 1))
-
     def stays_on_disk(self, samples: Array) -> Mask:
         """Which of `samples` are known to be on disk with their index, and have no room in memory."""
         footprints = self.disk.footprints[samples]
         return np.asarray((footprints > 0) & ((footprints > self._memory.room) | (samples >= self._memory.capacity)))
 
     def _take_slab(self, entries: Entries, samples: Array, has_index: bool, fetched: Fetched) -> None:
-        builder, sizes = self._builder, self.disk.sizes[:, samples].sum(axis=0)
+        builder = self._builder
         if has_index and self.stays_on_disk(samples).all():
             builder.check(entries, samples)
             return fetched.add(entries, False, samples)
-        with builder.turn(int(sizes.sum())):
+        with builder.turn(int(entries.plain_bytes.sum())):
             slabs = builder.copied(entries, samples, () if has_index else builder.split.indexers)
             if not has_index:
                 self.disk.save(None, slabs, entries.structures[0].keys, set())

@@ -295,11 +295,11 @@ def test_a_result_that_needs_pickle_is_not_stored(folder):
 def test_the_disk_budget_is_a_hard_cap(files, folder, kind):
     wanted = epochs(gpuload.Dataset(files, scan_recipe(), device="cpu"))
     for _ in range(2):
-        dataset = kind(files, scan_recipe(), folder, progress=False, disk_budget=900_000, device="cpu", **NO_MEMORY)
+        dataset = kind(files, scan_recipe(), folder, progress=False, disk_budget=700_000, device="cpu", **NO_MEMORY)
         with pytest.warns(UserWarning, match="disk_budget"):
             assert_identical(epochs(dataset), wanted)
         assert dataset.cache.stats().disk_items == 2
-        assert 0 < sum(entry.nbytes for entry in dataset.cache.tiers.disk_cache.disk.store.listed()) <= 900_000
+        assert 0 < sum(entry.nbytes for entry in dataset.cache.tiers.disk_cache.disk.store.listed()) <= 700_000
 
 
 def test_lmdb_is_one_real_file_that_grows_by_itself(folder):

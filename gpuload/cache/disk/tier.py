@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import threading
 import time
 from collections import OrderedDict
@@ -16,14 +15,15 @@ import numpy as np
 from gpuload.cache.disk import blob
 from gpuload.cache.disk.blob import PASSED, Damaged, Header, Picture
 from gpuload.cache.disk.codec import Unstorable
+from gpuload.cache.disk.images import Changed, StoredImage
 from gpuload.cache.disk.keys import Keys, Recipe
 from gpuload.cache.disk.store import Store, claims_in
 from gpuload.cache.disk.writer import Encoded, Writer
-from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, Entries, Structure, Tier
+from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, PACKED_BYTES, PALETTE, Entries, Structure, Tier
 from gpuload.cache.fingerprint import Identifier, Identity, with_texts_replaced
+from gpuload.cache.packing import pack_slab
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.sizes import aligned
-from gpuload.core.stages import stage
 from gpuload.primitives.history import as_meta
 from gpuload.primitives.items import Key, unpacked
 from gpuload.primitives.structs import Array
@@ -38,39 +38,9 @@ _KEPT_OPEN = 256
 _OWN_GPU = "own GPU"
 
 
-class _StoredImage:
-    """Checks each brick the first time that it is read, and again if the file has changed since."""
-
-    def __init__(self, store: Store, key: str, version: Any, offset: int, picture: Picture) -> None:
-        self._store, self._key, self._version, self._offset = store, key, version, offset
-        self._bricks = picture.bricks()
-        self._unchecked = np.ones(self._bricks.count, bool)
-
-    def read(self, start: tuple[int, ...], into: Array) -> None:
-        bricks = self._bricks
-        with stage("disk read"), self._store.reading(self._key) as reading:
-            if reading is None or reading.version != self._version:
-                raise Changed(self._key, "it has changed")
-            block = reading.data[self._offset : self._offset + bricks.nbytes]
-            if self._unchecked.any():
-                columns = bricks.under(start, into.shape[1:4])
-                fresh = self._unchecked[columns]
-                for first in columns[fresh.any(axis=1), 0].tolist() if reading.expect else ():
-                    at = self._offset + bricks.table_bytes + first * bricks.brick_bytes
-                    reading.expect(at, columns.shape[1] * bricks.brick_bytes)  # type: ignore[misc]
-                if not bricks.are_sound(block, columns[fresh]):
-                    raise Damaged(self._key, "its voxels do not match their checksum")
-                self._unchecked[columns] = False
-            bricks.read(block, start, into)
-
-
-class Changed(Damaged):
-    """An entry was replaced or removed after it was opened. It may well be sound."""
-
-
 class _Opened(NamedTuple):
     header: Header
-    images: dict[Key, _StoredImage]
+    images: dict[Key, StoredImage]
 
 
 class DiskTier:
@@ -140,7 +110,7 @@ class DiskTier:
                 self.discard(fault)
                 return None
         images = {
-            name: _StoredImage(self.store, key, reading.version, offset, header.values[name])
+            name: StoredImage.of(self.store, key, reading.version, offset, header.values[name])
             for name, offset in header.offsets.items()
         }
         with self._guard:
@@ -181,10 +151,9 @@ class DiskTier:
         entries = Entries.blank(1, len(values))
         for column, (key, value) in enumerate(values.items()):
             if isinstance(value, Picture):
-                entries.cells[0, column, FORMAT], entries.cells[0, column, EXTENT] = (
-                    DTYPES.index(value.format),
-                    value.extent,
-                )
+                cell = entries.cells[0, column]
+                cell[FORMAT], cell[EXTENT] = DTYPES.index(value.format), value.extent
+                cell[PACKED_BYTES], cell[PALETTE] = value.packed_bytes, value.palette
                 entries.stored[0, column] = images[key]
                 value = value.meta if value.meta.source else value.meta._replace(source=self._setting.describe(sample))
             entries.values[0, column] = value
@@ -192,12 +161,11 @@ class DiskTier:
         form = _FORMS[main.header.form] if main.header.form in _FORMS else unpacked(self._data[sample])[0]
         entries.structures[0], entries.tiers[0] = Structure.of(form, tuple(values), traits), Tier.DISK
         is_complete = index is not None or self._recipe.index is None
-        pictures = (value for value in values.values() if isinstance(value, Picture))
-        sizes = (aligned(p.traits.channels * math.prod(p.extent) * p.format.itemsize) for p in pictures)
+        sizes = (aligned(value.nbytes) for value in values.values() if isinstance(value, Picture))
         self.footprints[sample] = is_complete * max(1, sum(sizes))
         return entries, is_complete
 
-    def _join_index(self, index: _Opened, values: dict[Key, Any], images: dict[Key, _StoredImage]) -> bool:
+    def _join_index(self, index: _Opened, values: dict[Key, Any], images: dict[Key, StoredImage]) -> bool:
         fields = dict(index.header.values)
         for number in range(len(self._recipe.index_positions)):
             words, counts = fields.get((number, "words")), fields.get((number, "counts"))
@@ -229,30 +197,33 @@ class DiskTier:
         self.writer.submit(lambda: [job() for row in jobs for job in row], claims, stored)
 
     def _encoder(self, entries: Entries, indexed_from: Sequence[Key] | None) -> list[Callable[[], tuple[str, Any]]]:
-        """Copies the images to the host now; the rest is left to the writer's thread."""
+        """Packs the images and copies them to the host now; the rest is left to the writer's thread."""
+        is_index, all_keys = indexed_from is not None, entries.structures[0].keys
+        entries = entries.only([key for key in all_keys if isinstance(key, Hidden) == is_index])
+        entries = pack_slab(entries, self._setting.device)
         structure, slab, jobs = entries.structures[0], entries.slabs[0], []
+        memory = slab.memory.cpu().numpy()
         for row, sample in enumerate(slab.samples.tolist()):
             if not self.key.is_unchanged(sample):
                 continue
             identity, values, images = self.identity(sample), dict[Key, Any](), []
             for column, (key, traits) in enumerate(zip(structure.keys, structure.traits, strict=True)):
-                if isinstance(key, Hidden) != (indexed_from is not None):
-                    continue
                 name = (self._recipe.index_positions.index(key.position), key.name) if isinstance(key, Hidden) else key
                 values[name] = value = (
                     PASSED if key in identity.passed and traits is None else entries.values[row, column]
                 )
                 if traits is not None:
-                    cell, meta = entries.cells[row, column], as_meta(value)
+                    cell, meta = entries.cells[row, column].tolist(), as_meta(value)
                     meta = meta._replace(source="") if meta.source == f"sample {sample}" else meta
                     if traits.deliver == str(place := self._setting.device.place) and place.type == "cuda":
                         traits = traits._replace(deliver=_OWN_GPU)
-                    values[name] = picture = Picture(traits, DTYPES[cell[FORMAT]], tuple(cell[EXTENT].tolist()), meta)
+                    values[name] = Picture(
+                        traits, DTYPES[cell[FORMAT]], tuple(cell[EXTENT]), meta, cell[PACKED_BYTES], cell[PALETTE]
+                    )
                     start = cell[ADDRESS] - slab.memory.data_ptr()
-                    size = traits.channels * cell[EXTENT].prod() * picture.format.itemsize
-                    images.append(slab.memory[start : start + size].cpu().numpy())
+                    images.append(memory[start : start + cell[PACKED_BYTES]])
             if indexed_from is not None:
-                values["consumed"] = [key for key in indexed_from if key not in structure.keys]
+                values["consumed"] = [key for key in indexed_from if key not in all_keys]
             about = {
                 "recipe": self._recipe.digest,
                 "steps": self._recipe.names,
@@ -260,10 +231,10 @@ class DiskTier:
                 "hash": self.key.source_hash(identity),
                 "paths": identity.path_texts(),
                 "time": time.time(),
-                "is_index": indexed_from is not None,
+                "is_index": is_index,
             }
             form = self._form_name(structure.form, sample)
-            jobs.append(partial(_encode, self.key(sample, indexed_from is not None), about, form, values, images))
+            jobs.append(partial(_encode, self.key(sample, is_index), about, form, values, images))
         return jobs  # type: ignore[return-value]
 
     def _form_name(self, form: type | None, sample: int) -> str | type | None:
