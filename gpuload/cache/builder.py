@@ -23,6 +23,7 @@ from gpuload.core.own_code import inside_own_code
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
 from gpuload.primitives.items import Sample
+from gpuload.primitives.label_shapes import warn_of_label_shapes
 from gpuload.primitives.program import NeedsReadBack, Note, Program
 from gpuload.primitives.steps import (
     Placed,
@@ -171,9 +172,11 @@ class Builder:
 
     def check(self, entries: Entries, samples: Array) -> None:
         """So that a sample which the tail cannot take is refused now, and not hours into training."""
-        if self.split.planned and not self._checked[samples].all():
+        if not self._checked[samples].all():
             with suppress(NeedsReadBack, Diverges):
-                self.dry_run(entries, samples)
+                trace = self.dry_run(entries, samples)
+                if not self.split.rest:
+                    warn_of_label_shapes(trace)
             self._checked[samples] = True
 
     def dry_run(self, entries: Entries, samples: Array, notes: list[Note] | None = None, meta: bool = False) -> Trace:
