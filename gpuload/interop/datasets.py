@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from gpuload.interop.adapters import adapters
 from gpuload.interop.origins import Unsupported
@@ -39,6 +39,8 @@ def datasets_in(dataset: Any) -> list[Any]:
 
 
 def _unknown(dataset: Any) -> Contents:
+    if isinstance(dataset, IterableDataset):
+        raise Unsupported("it is iterable")
     raise Unsupported(f"gpuload cannot see what {type(dataset).__name__} does to get an item")
 
 

@@ -1,4 +1,4 @@
-"""Which of MONAI's objects a translated step stands for."""
+"""Which of another library's objects a translated step stands for."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ class Unsupported(Exception):
 
 
 def standing_for(step: T, originals: Mapping[Key, Any]) -> T:
-    """An original for each key that the step acts on. A step without keys has the one key None."""
-    object.__setattr__(step, "_originals", originals)
+    """Notes an original for each key that a step acts on. A step without keys has the one key None."""
+    object.__setattr__(step, "originals", originals)
     return step
 
 
 def originals_of(step: object) -> Mapping[Key, Any]:
-    return getattr(step, "_originals", {})
+    return getattr(step, "originals", {})

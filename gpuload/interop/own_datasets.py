@@ -133,8 +133,13 @@ def _is_listed(value: Any) -> bool:
     return any(map(_is_listed, values.values())) and _bytes_in(value) < 1 << 14
 
 
-def up_to_transform(dataset: Any) -> Contents:
-    """Describes a dataset that calls its `transform` or `transforms` once, and returns the result untouched."""
+def up_to_transform(dataset: Any, is_checked: bool = True) -> Contents:
+    """Describes a dataset that calls its `transform` or `transforms` once, and returns the result untouched.
+
+    Where it `is_checked`, its inputs must repeat, and it is refused if caching its whole items would do more.
+    """
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        raise Unsupported("it is iterable")
     names = [name for name in _ATTRIBUTES if callable(getattr(dataset, "__dict__", {}).get(name))]
     if len(names) != 1 or hasattr(dataset, "__getitems__") or not len(dataset):
         raise Unsupported("it does not have exactly one attribute named transform or transforms")
@@ -146,7 +151,7 @@ def up_to_transform(dataset: Any) -> Contents:
     may_draw = holds_random_steps(transform) or generators != _global_generators()
     [(form, key)] = shapes
     inputs = Inputs(dataset, name, (form, key))
-    if (index := differing_item(inputs)) is not None:
+    if is_checked and (index := differing_item(inputs)) is not None:
         raise Unsupported(f"two reads of item {index} differ even before its {name}")
     given = inputs[0] if key is None else inputs[0][key]
     if key is not None and isinstance(given, Mapping | tuple | list):
@@ -155,6 +160,6 @@ def up_to_transform(dataset: Any) -> Contents:
     steps = adapter_for(leaves_of(transform)).steps_of(transform)
     contents = Contents(data, {key: steps}, as_tuple=form is tuple, places=((dataset, name),), seeded=(transform,))
     runs_python = any(step.fallback for _, step, _ in translation_of(contents).recipe.placed())
-    if runs_python and not may_draw and differing_item(dataset) is None:
+    if is_checked and runs_python and not may_draw and differing_item(dataset) is None:
         raise Unsupported("its whole items can be cached")
     return contents

@@ -68,6 +68,8 @@ class Contents:
     # own `batch_sampler`, and has `regroup` make the loop's batches out of them.
     batch_sampler: Iterable[Sequence[int]] | None = None
     regroup: Regroup | None = None
+    # Whether `regroup` takes lists of finished items, and not collated batches.
+    regroups_items: bool = False
 
     def take(self, indices: Sequence[int]) -> Contents:
         """Returns the contents of a Subset."""

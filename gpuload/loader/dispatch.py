@@ -117,7 +117,7 @@ class Dispatcher:
             reason = str(error)
         if isinstance(dataset, IterableDataset):
             require(not options.cache, "cache=True needs a map-style dataset")
-            return original.passed_through("it is iterable")
+            return original.passed_through(reason)
         return self._of_items(dataset, reason) if options.cache else original.passed_through(reason, _CACHE_TRUE)
 
     def _of_foreign(self, dataset: Any) -> Fetcher | PassedThrough:
@@ -127,7 +127,8 @@ class Dispatcher:
             if not reads_items_as(whole := below_subsets(dataset), ConcatDataset):
                 raise
             return self._of_parts(whole)
-        return self._translated(contents, self._options, self._original.loader.collate_fn)
+        collate = list if contents.regroups_items else self._original.loader.collate_fn
+        return self._translated(contents, self._options, collate)
 
     def _contents_of(self, dataset: Any) -> Contents:
         loader = self._original.loader
@@ -142,7 +143,7 @@ class Dispatcher:
             step.fallback or not step.takes_mask for _, step, _ in steps if step.name != "AsTuple"
         )
         is_as_before = adapter is not None and _is_your_own(collate)
-        if collate is list:  # These are the items of one part of a ConcatDataset.
+        if collate is list:  # These items are collated later, with those of other parts or passes.
             return Delivery(list, form, keeps_devices=_is_your_own(loader.collate_fn) and adapter is not None)
         if not self._original.is_batched:
             collate = partial(_first, collate)

@@ -49,7 +49,7 @@ class PassIterator(Iterator[Any]):
         if run.end is None and self._given is None:
             with suppress(TypeError):
                 self._last = len(loader)
-        schedule = run.schedule
+        self._counted, schedule = (run.stream.epoch, run.stream.repeat), run.schedule
         self._read_for = schedule.read_for if isinstance(schedule, SamplerSchedule) and schedule.lookahead else None
         return run
 
@@ -106,9 +106,8 @@ class PassIterator(Iterator[Any]):
         if batch is END:
             raise self._finish()
         self._number = number = number + 1
-        self._epochs.progress = (
-            None if number == self._last else (run.stream.epoch, run.stream.repeat, number - run.start)
-        )
+        if self._given is None:  # Whoever gives the batches also knows how far they have come.
+            self._epochs.progress = None if number == self._last else (*self._counted, number - run.start)
         return batch
 
     def _reopen(self) -> Cursor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
@@ -177,9 +178,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if (contents := pipeline.regrouped) is None:
             return PassIterator(pipeline, self)
         assert contents.regroup is not None and self.batch_sampler is not None
-        return contents.regroup(
-            lambda: PassIterator(pipeline, self, contents.batch_sampler), map(len, self.batch_sampler)
-        )
+        passes = partial(PassIterator, pipeline, self, contents.batch_sampler)
+        batches = contents.regroup(passes, map(len, self.batch_sampler))
+        return map(pipeline.delivered, batches) if contents.regroups_items else batches
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -198,6 +199,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 vars(self).update(sampler=pipeline.reference.sampler, batch_sampler=pipeline.reference.batch_sampler)
             vars(self).update(served_attributes(pipeline, own, self.batch_sampler))
         return False
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """Accelerate marks what it returns, which is this loader only where that was true already."""
 
 
 class _Reference(torch.utils.data.DataLoader[Any]):

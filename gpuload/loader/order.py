@@ -165,7 +165,9 @@ class Order:
         lookahead = None if is_inert(sampler) else _torch_lookahead(loader)
         batches, lookahead = given or (opened or self._batches(loader, order), lookahead)
         batched = SamplerSchedule(np.arange(size), seed_of(draws), draws.epoch, batches, lookahead)
-        return Pass(batched, 0, None, done, stream, draws, given is None and reads_a_part(sampler))
+        return Pass(
+            batched, 0, None, 0 if given and size else done, stream, draws, given is None and reads_a_part(sampler)
+        )
 
     def _own_schedule(self, sampler: Any, batches: Any, order: Stream, draws: Stream) -> OwnSchedule:
         """The last one serves again if it can, so that what was planned ahead into this epoch is not lost."""

@@ -14,7 +14,7 @@ from gpuload.core.errors import DataError
 from gpuload.core.options import Options
 from gpuload.interop.protocol import Contents
 from gpuload.interop.watch import ArgumentWatch, ItemWatch, SeedWatch
-from gpuload.loader.delivery import on_device
+from gpuload.loader.delivery import Delivery, on_device
 from gpuload.loader.dispatch import Decision, Dispatcher, tell_once
 from gpuload.loader.epochs import Epochs
 from gpuload.loader.fetcher import Fetcher
@@ -186,11 +186,15 @@ class Pipeline:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"{refusal}. Batches with such a sample are made by the original dataset.", stacklevel=4)
-        device, delivery = (
-            get_device(options.device),
-            Dispatcher(self.original, options, None, False).delivery_after_original(),
-        )
-        if options.transform is not None:
-            further = FurtherSteps(options.transform)
-            return further.tail(device, delivery).finish(further.samples(items, seeds))
-        return delivery.sent(on_device(map_tensors(batch, as_plain) if options.meta is False else batch, device))
+        if options.transform is None:
+            return self.delivered(batch)
+        further, delivery = FurtherSteps(options.transform), self._delivery_after_original()
+        return further.tail(get_device(options.device), delivery).finish(further.samples(items, seeds))
+
+    def _delivery_after_original(self) -> Delivery:
+        return Dispatcher(self.original, self.options, None, False).delivery_after_original()
+
+    def delivered(self, batch: Any) -> Any:
+        """Hands the loop a batch that was collated without the kernels."""
+        plain = map_tensors(batch, as_plain) if self.options.meta is False else batch
+        return self._delivery_after_original().sent(on_device(plain, get_device(self.options.device)))

@@ -1,7 +1,9 @@
 """Transforms with MONAI's names and arguments. Each has an array form, and a dict form whose name ends in d."""
 
+from typing import Literal
+
 from gpuload.transforms import intensity, mri, spatial, utility
-from gpuload.transforms.base import DictForm
+from gpuload.transforms.base import ArrayTransform, DictForm
 from gpuload.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
 from gpuload.transforms.intensity import *  # noqa: F403
 from gpuload.transforms.mri import *  # noqa: F403
@@ -14,6 +16,17 @@ __all__ += intensity.__all__
 __all__ += mri.__all__
 __all__ += spatial.__all__
 __all__ += utility.__all__
+
+# A transform has the role of its folder, apart from these.
+_OTHER_ROLES: dict[str, Literal["spatial", "intensity"] | None] = {
+    **dict.fromkeys(("ClassesToIndices", "FgBgToIndices", "Transpose"), None),
+    "RandSimulateLowResolution": "intensity",
+    "RandBSplineDeformation": "spatial",
+}
+for _folder in (intensity, mri, spatial):
+    for _name in _folder.__all__:
+        if issubclass(_kind := getattr(_folder, _name), ArrayTransform):
+            _kind.role = _OTHER_ROLES.get(_name, "spatial" if _folder is spatial else "intensity")
 
 # MONAI also spells a dict form ...D and ...Dict.
 globals().update(

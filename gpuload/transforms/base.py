@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, dataclass_transform
+from contextlib import nullcontext
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 import numpy as np
 import torch
 
 from gpuload.core.dtypes import as_dtype
+from gpuload.primitives import pointwise
 from gpuload.primitives.items import Key, unpacked
 from gpuload.primitives.steps import Placed, Step
 from gpuload.primitives.tags import tagged
@@ -18,9 +20,13 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, require
 from gpuload.transforms.direct import call, torch_seed
+from gpuload.transforms.targets import AlignedIndex, aligned, axes_of, is_label, is_number_or_vector
 
 Keys = Sequence[Key] | Key
 DType = Any  # torch's or NumPy's, or a name
+
+# These arguments name an image that guides a spatial transform.
+_GUIDES = ("label_key", "image_key", "source_key", "w_key")
 
 
 def _shown(value: Any) -> str:
@@ -36,6 +42,8 @@ class Transform(Step):
     version: ClassVar[int] = 1
 
     _generator: torch.Generator | None = None
+    # The steps of another library that this one stands for, by key. It then does just what they do.
+    originals: Mapping[Key, Any] = {}
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -84,6 +92,8 @@ class Transform(Step):
 class ArrayTransform(Transform):
     """A frozen dataclass of MONAI's arguments, with `check` for them and `apply` for one image."""
 
+    # A "spatial" transform moves voxels, and labels with them. An "intensity" one leaves the labels of a tuple alone.
+    role: ClassVar[Literal["spatial", "intensity"] | None] = None
     # The arguments that a call takes by position, after the image.
     call_order: ClassVar[tuple[str, ...]] = ()
 
@@ -147,7 +157,34 @@ class ArrayTransform(Transform):
     def lower(self, trace: Trace) -> None:
         if trace.form is dict:
             raise trace.error(f"the sample is a dict, which needs {self.name}d(keys=...) in place of {self.name}")
-        self.lower_keys(trace, dict.fromkeys(trace.image_keys(), self))
+        keys = trace.image_keys()
+        if len(keys) > 1 and not self.originals:
+            return self._lower_tuple(trace, keys)
+        self.lower_keys(trace, dict.fromkeys(keys, self))
+
+    def _lower_tuple(self, trace: Trace, keys: list[Key]) -> None:
+        """A label is never blended, keeps its type, and is left out of changes to the intensity."""
+        if not all(axes_of(trace, key) for key in keys):  # They are yet to be loaded.
+            return self.lower_keys(trace, dict.fromkeys(keys, self))
+        image = trace.raw(keys[0])
+        labels = {key: trace.raw(key).dtype for key in keys[1:] if is_label(trace.raw(key), image)}
+        if self.role == "intensity":
+            keys = [key for key in keys if key not in labels and axes_of(trace, key) >= axes_of(trace, keys[0])]
+        steps = {key: self._for_labels() if key in labels and self.role == "spatial" else self for key in keys}
+        with aligned(trace, keys, self) if self.role == "spatial" else nullcontext():
+            self.lower_keys(trace, steps)
+        for key, dtype in labels.items():
+            if key in steps and isinstance(label := trace.values[key], Volume) and label.dtype != dtype:
+                trace[key] = pointwise.cast(label, dtype)
+
+    def _for_labels(self) -> Self:
+        """Returns this transform as it takes the nearest voxel. One that interpolates has None for its usual `mode`."""
+        if not any(field.name == "mode" and field.default is None for field in dataclasses.fields(self)):  # type: ignore[arg-type]
+            return self
+        usual = {field.name: field.default for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        blurs = {name: usual[name] for name in ("anti_aliasing", "anti_aliasing_sigma") if name in usual}
+        ends = {"align_corners": None} if usual.get("align_corners", False) is None else {}
+        return dataclasses.replace(self, mode="nearest", **blurs, **ends)  # type: ignore[type-var]
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
         """`steps` holds this transform with each key's own arguments."""
@@ -260,7 +297,8 @@ class DictForm(Transform):
         return self._first.may_remove_nan()
 
     def index_step(self, written: frozenset[Key] | None) -> Step | None:
-        return self._first.index_step(written)
+        index = self._first.index_step(written)
+        return index if index is None or self.originals else AlignedIndex(index)
 
     def paths(self, item: Any) -> list[Any]:
         values = unpacked(item)[1]
@@ -287,5 +325,11 @@ class DictForm(Transform):
         return {key: step for key, step in self.steps.items() if key in trace}
 
     def lower(self, trace: Trace) -> None:
-        if steps := self.present(trace):
-            self._first.lower_keys(trace, steps)
+        steps = self.present(trace)
+        if self.form.role != "spatial" or self.originals:
+            return self._first.lower_keys(trace, steps) if steps else None
+        images = {key: step for key, step in steps.items() if not is_number_or_vector(trace, key)} or steps
+        guides = [key for name, key in self._arguments.items() if name in _GUIDES and key is not None and key in trace]
+        with aligned(trace, [*images, *guides], self):
+            if images:
+                self._first.lower_keys(trace, images)

@@ -1,5 +1,6 @@
 """MONAI's loaders and datasets under `wrap`."""
 
+import json
 import os
 import pickle
 import random
@@ -488,3 +489,57 @@ def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
 def test_verify_looks_into_a_nested_recipe(files):
     found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([augmented()]))), samples=1)
     assert (found.left_out, list(found.differences)) == (["RandCropByPosNegLabeld"], list(BOTH))
+
+
+def test_verify_follows_the_draws_and_gives_labels_a_dice(files):
+    def shifted(label):
+        calls.append(None)
+        return label.roll(len(calls) % 2, 1)
+
+    calls = []
+    slices = [M.RandSpatialCropd(BOTH, (20, 18, 1)), M.SqueezeDimd(BOTH, 3)]
+    found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([*head(), *slices]))))
+    assert found.largest_difference < 1e-5 and found.differences["label"].dice == 1 and "label: Dice 1.0" in str(found)
+    found = gpuload.verify(gpuload.DataLoader(gpuload.Dataset(files, [*head(), M.Lambdad("label", shifted)])), 1)
+    assert 0.7 < found.differences["label"].dice < 0.9
+
+
+def crops_of(images, count):
+    crops = M.RandSpatialCropSamplesd(BOTH, 12, count)
+    return D.PatchDataset(images, crops, count, M.ShiftIntensityd("image", 2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 4}, {"batch_size": 3, "drop_last": True}, {"batch_size": 1}, {"batch_size": 3, "num_workers": 2}],
+)
+def test_a_patch_dataset_gives_its_patches_in_its_order(files, options):
+    loader = D.DataLoader(crops_of(D.Dataset(files, fixed()), 2), **options)
+    wrapped = on_cpu(loader)
+    assert not wrapped.plan.fallbacks and len(wrapped) == len(loader)
+    assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda files, _: D.Dataset(D.CacheDataset(files, M.Compose(head()), progress=False), fixed().transforms[-2:]),
+        lambda files, _: D.Dataset(D.CacheDataset(files, M.Compose(head()), cache_rate=0), fixed().transforms[-2:]),
+        lambda files, folder: D.CacheNTransDataset(files, fixed(), 3, folder),
+    ],
+    ids=["over a filled cache", "over an empty cache", "CacheNTransDataset"],
+)
+def test_datasets_that_cache_a_part_of_their_recipe(files, tmp_path, make):
+    wrapped = on_cpu(D.DataLoader(make(files, tmp_path), batch_size=2))
+    assert not wrapped.plan.fallbacks
+    assert_alike(list(wrapped), list(D.DataLoader(D.Dataset(files, fixed()), batch_size=2)))
+
+
+def test_metadata_is_real_and_is_that_of_the_original(files):
+    loader = D.DataLoader(D.CacheDataset(files, augmented(), progress=False), batch_size=2)
+    ours, theirs = next(iter(on_cpu(loader)))["image"], next(iter(loader))["image"]
+    assert type(ours.meta) is dict and ours.meta.keys() >= theirs.meta.keys() - {"crop_center"}
+    for name in theirs.meta.keys() - {"affine", "crop_center"}:
+        assert form_of(ours.meta[name]) == form_of(theirs.meta[name]), name
+        np.testing.assert_equal(np.asarray(ours.meta[name]), np.asarray(theirs.meta[name]), name)
+    assert json.dumps(ours.applied_operations, default=str).count("RandCropByPosNegLabel") == 4

@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 
 from gpuload.cache.fingerprint import digest
 from gpuload.interop.datasets import reads_items_as
+from gpuload.interop.monai.patches import PatchStream
 from gpuload.interop.monai.translate import cached_by_monai, entries_of
 from gpuload.interop.origins import Unsupported
 from gpuload.interop.protocol import Contents, Place
@@ -25,6 +26,8 @@ _ITEM_ACCESS = ("_transform", "_load_cache_item", "_pre_transform", "_post_trans
 
 def contents(dataset: Any, loader: Any = None) -> Contents | None:
     """Describes one of MONAI's datasets, unless it is of a subclass that reads its items in its own way."""
+    if isinstance(dataset, D.PatchDataset) and type(dataset).__iter__ is D.PatchDataset.__iter__:
+        return _of_patches(dataset, loader)
     readers = {
         D.LMDBDataset: _on_disk,
         D.CacheNTransDataset: _on_disk,
@@ -165,3 +168,27 @@ def _of_arrays(dataset: Any) -> Contents:
     parts = [(_listed(part.data), entries_of(part.transform)) for part in inner]
     places = (place for part in inner for place in _places(part, "data", "transform"))
     return _of_parts(parts, ((dataset, "dataset"), *places))
+
+
+def _of_patches(dataset: Any, loader: Any) -> Contents:
+    """A PatchDataset is iterable. It goes through its images in order, and each of its workers takes every nth."""
+    sampler, count = dataset.patch_func, dataset.samples_per_image
+    if loader is None or loader.batch_size is None or loader.collate_fn is not D.list_data_collate:
+        raise Unsupported("it is iterable, and its loader does not batch as MONAI's does")
+    if (
+        not isinstance(sampler, M.MultiSampleTrait)
+        or getattr(getattr(sampler, "cropper", sampler), "num_samples", 0) != count
+    ):
+        raise Unsupported("its patch_func is not one of MONAI's crops, with samples_per_image for its num_samples")
+    images = contents(dataset.data) or Contents(_listed(dataset.data), {None: ()}, places=_places(dataset, "data"))
+    if None not in images.recipes or images.regroup is not None:
+        raise Unsupported("its images are tuples or patches")
+    steps = (*images.recipes[None], sampler, *entries_of(dataset.patch_transform))
+    places = (
+        *images.places,
+        (dataset, "data"),
+        *_places(dataset, "patch_func", "samples_per_image", "patch_transform"),
+    )
+    stream = PatchStream(len(images.data), count, loader)
+    found = replace(images, recipes={None: steps}, places=places, seeded=(*images.seeded, sampler))
+    return replace(found, batch_sampler=stream.images, regroup=stream.regroup, regroups_items=not stream.is_aligned)

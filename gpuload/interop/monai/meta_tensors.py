@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from functools import partial
@@ -13,16 +12,15 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta, list_data_collate
 from monai.transforms.traits import MultiSampleTrait
-from monai.utils import SpaceKeys
 
-from gpuload.interop.batch_form import BatchForm
-from gpuload.interop.monai.deferred import DeferredDict, DeferredList
-from gpuload.interop.monai.meta_dicts import follow_affine
-from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, last_taken_over, with_keys
+from gpuload.interop.batch_form import BatchForm, Finish, KnownRows
+from gpuload.interop.monai.batch_meta import OTHER_META, Headers, blank_meta, item_meta, rows_meta
+from gpuload.interop.monai.deferred import DeferredList
+from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, with_keys
 from gpuload.interop.origins import originals_of
-from gpuload.primitives.collate import collate_values
 from gpuload.primitives.history import IDENTITY, Meta, Record, as_meta
 from gpuload.primitives.items import Key, Known, Sample, is_image, packed, unpacked
+from gpuload.primitives.output import Output
 from gpuload.primitives.program import Position
 from gpuload.primitives.steps import Placed
 from gpuload.primitives.tags import tag
@@ -36,11 +34,10 @@ _KEEP_THE_TYPE = (
     *(M.FgBgToIndicesd, M.SelectItemsd, M.ToDevice, M.ToDeviced),
 )
 _END = (1 << 62,)
-_OTHER_META = "meta"
 
 
 def _as_meta_tensor(tensor: torch.Tensor, meta: Any, operations: Any, is_batch: bool, ndim: int) -> torch.Tensor:
-    """Without MetaTensor's constructor, which takes longer than all the rest of a batch."""
+    """Skips MetaTensor's constructor, which takes longer than all the rest of a batch."""
     dressed: torch.Tensor = tensor.as_subclass(MetaTensor)
     vars(dressed).update(
         _meta=meta, _applied_operations=operations, _pending_operations=[], _is_batch=is_batch, _spatial_ndim=ndim
@@ -48,26 +45,8 @@ def _as_meta_tensor(tensor: torch.Tensor, meta: Any, operations: Any, is_batch: 
     return dressed
 
 
-def _meta_dict(known: Known, patch: int | None) -> dict[str, Any]:
-    meta = as_meta(known.meta)
-    taken = last_taken_over(meta)
-    if taken is not None:
-        found: dict[str, Any] = copy.deepcopy(taken.details[_OTHER_META])
-    else:
-        original = IDENTITY if meta.original_affine is None else meta.original_affine
-        found = {
-            "filename_or_obj": meta.source,
-            "original_affine": original.copy(),
-            "spatial_shape": np.array(meta.original_shape),
-            "original_channel_dim": {"none": float("nan"), "last": -1, "first": 0}[known.traits.layout],
-            "pixdim": np.ones(8, np.float32),
-        }
-    patches = {} if patch is None else {"patch_index": patch}
-    return follow_affine(found, meta.affine) | patches | {"space": SpaceKeys(found.get("space", "RAS"))}
-
-
 class MetaTensors(BatchForm):
-    """Their `meta` and `applied_operations` are worked out when something first reads them."""
+    """Their `applied_operations` are worked out when something first reads them."""
 
     collate_fn = staticmethod(list_data_collate)
 
@@ -81,6 +60,7 @@ class MetaTensors(BatchForm):
             if isinstance(original, MultiSampleTrait)
         )
         self._crops = [getattr(original, "cropper", original) for original in cutting]
+        self._headers: dict[Key, Headers] = {}
 
     def _before(self, position: Position) -> list[Placed]:
         return [placed for placed in self._steps if placed.position < position]
@@ -108,8 +88,9 @@ class MetaTensors(BatchForm):
             return False
         return known.traits.tracked and known.meta.origin.original_affine is not None if decided is None else decided
 
-    def _patch(self, row: int) -> int | None:
-        return row % int(self._crops[-1].num_samples) if self._crops else None
+    @property
+    def _crop_count(self) -> int | None:
+        return int(getattr(self._crops[-1], "num_samples", 0)) or None if self._crops else None
 
     def _operations(self, key: Key, known: Known, until: Position = _END) -> list[Any]:
         return applied_operations(self._before(until), key, as_meta(known.meta))
@@ -125,15 +106,10 @@ class MetaTensors(BatchForm):
             if known is None:
                 dressed[key] = MetaTensor(value)
             else:
-                meta = _meta_dict(known, self._patch(crop) if sample.is_crop else None)
+                meta = item_meta(known, crop % self._crop_count if sample.is_crop and self._crop_count else None)
                 operations = DeferredList(partial(self._operations, key, known, until))
                 dressed[key] = _as_meta_tensor(value, meta, operations, False, known.traits.ndim)
         return packed(form, dressed)
-
-    def _batch_meta(self, rows: Sequence[Known]) -> dict[str, Any]:
-        metas = [_meta_dict(known, self._patch(row)) for row, known in enumerate(rows)]
-        shared = [name for name in metas[0] if all(name in meta for meta in metas)]
-        return {name: collate_values([meta[name] for meta in metas]) for name in shared}
 
     def _batch_operations(self, key: Key, rows: Sequence[Known]) -> list[Any]:
         return [DeferredList(partial(self._operations, key, known)) for known in rows]
@@ -147,17 +123,38 @@ class MetaTensors(BatchForm):
             if type(value) is not torch.Tensor or not self._is_meta(key, first):
                 continue
             if rows is None or first is None:
-                meta = DeferredDict(partial(_blank_meta, len(value)))
+                meta = blank_meta(len(value))
                 dressed[key] = _as_meta_tensor(value, meta, [[] for _ in range(len(value))], True, 3)
             else:
-                meta = DeferredDict(partial(self._batch_meta, rows))
+                meta = rows_meta(rows, self._crop_count)
                 operations = DeferredList(partial(self._batch_operations, key, rows))
                 dressed[key] = _as_meta_tensor(value, meta, operations, True, first.traits.ndim)
         return packed(form, dressed)
 
+    def for_output(self, output: Output) -> Finish:
+        """Works out the metadata of all batches at once, where only kernels have had a hand in them."""
+        images, starts = output.images, output.starts
+        if output.program.immediate or any(isinstance(step, OwnStep) and step.is_batched for _, step, _ in self._steps):
+            return super().for_output(output)
+        others = [key for key in output.values if key not in images and self._is_meta(key, None)]
+        tracked = {key: image for key, image in images.items() if self._is_meta(key, KnownRows(image, range(1))[0])}
+        cutters = {
+            key: self._headers.setdefault(key, Headers()).cutter(image, output.rows.sample, starts, self._crop_count)
+            for key, image in tracked.items()
+        }
+        if others or None in cutters.values():
+            return super().for_output(output)
 
-def _blank_meta(count: int) -> dict[str, Any]:
-    return {"affine": torch.eye(4, dtype=torch.float64).repeat(count, 1, 1), "space": [SpaceKeys.RAS] * count}
+        def finish(batch: Any, number: int) -> Any:
+            first, end = starts[number : number + 2]
+            form, values = (dict, batch) if type(batch) is dict else unpacked(batch)
+            for key, image in tracked.items() if get_track_meta() else ():
+                operations = DeferredList(partial(self._batch_operations, key, KnownRows(image, range(first, end))))
+                meta = cutters[key](first, end)  # type: ignore[misc]
+                values[key] = _as_meta_tensor(values[key], meta, operations, True, image.traits.ndim)  # type: ignore[index]
+            return packed(form, values)  # type: ignore[arg-type]
+
+        return finish
 
 
 def _storable(value: Any) -> Any:
@@ -197,7 +194,7 @@ def _known_of(value: Any, earlier: Known | None, position: Position, to_store: b
     original = _as_4x4(given.get("original_affine", affine)) if is_meta else None
     details = {
         TAKEN_OVER: list(value.applied_operations) if is_meta else [],
-        _OTHER_META: {key: entry for key, entry in given.items() if key != "affine"},
+        OTHER_META: {key: entry for key, entry in given.items() if key != "affine"},
     }
     loaded = tuple(np.ravel(given.get("spatial_shape", shape)).tolist())
     moved = affine if original is None else np.linalg.pinv(original) @ affine
