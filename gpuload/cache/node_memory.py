@@ -96,8 +96,9 @@ class NodeMemory:
         self._read_up_to: dict[int, int] = {}
         self._written_up_to = 0
         self._guard = threading.Lock()
-        server = listener and threading.Thread(target=_serve, args=(listener, files), name="gpuload-node", daemon=True)
-        if server is not None:
+        server = None
+        if listener is not None:
+            server = threading.Thread(target=_serve, args=(listener, files), name="gpuload-node", daemon=True)
             server.start()
         weakref.finalize(self, _leave, files, listener, server, self.process).atexit = False
 

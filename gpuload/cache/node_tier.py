@@ -127,7 +127,7 @@ class NodeTier:
                 break
             self._written.append(written := relocated(entries, first, first + count, Tier.HOST, slab))
             return self._enter(written, np.arange(count))
-        return source.samples[:0]
+        return np.zeros(0, np.int64)
 
     def adopt(self, samples: list[int]) -> Array:
         """Maps those of `samples` that other ranks have written, which costs this rank's budget nothing."""

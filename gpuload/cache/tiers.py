@@ -227,7 +227,7 @@ class Tiers:
             slab = entries.slabs[0]
             digests = old._digests[slab.samples] if len(old._digests) else [""] * len(entries)
             samples = np.array([places.pop(digest, len(self.data)) for digest in digests])
-            for row in np.flatnonzero(samples < len(self.data)):
+            for row in np.flatnonzero(samples < len(self.data)).tolist():
                 identity = identities[samples[row]]
                 self._digests[samples[row]] = identity.digest
                 put_values(entries, row, identity.passed)
