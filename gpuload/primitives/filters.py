@@ -1,12 +1,14 @@
-"""Separable filters. Each axis but the last costs a pass; the last joins the expression."""
+"""Filters. In a separable one, each axis but the last costs a pass, and the last joins the expression."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from gpuload.primitives import pointwise
+from gpuload.primitives import geometry, pointwise
 from gpuload.primitives.reduce import assert_finite
 from gpuload.primitives.source import EYE
 from gpuload.primitives.structs import Array, Struct, f32, f64, i32
@@ -56,3 +58,14 @@ def gaussian(
     sigma = f64(f32(sigma))
     count = (int(_radius(largest_sigma, truncated)[0]) // _TAPS_AT_A_TIME + 1) * _TAPS_AT_A_TIME
     return separable(volume, _gaussian_taps(sigma, count, approx), np.minimum(_radius(sigma, truncated), count - 1))
+
+
+def median(volume: Volume, radius: Array) -> Volume:
+    """The median within `radius` (ndim, 1) of each voxel, as float32. Beyond the edge, the last voxel is repeated."""
+    result = assert_finite(volume)
+    if radius.any():
+        padded = geometry.pad(result, radius, volume.shape + 2 * radius, "edge").stored(row_major_order=True)
+        window = 2 * volume.on_all_axes(radius, 0)[:, 0] + 1
+        node = Struct("WindowMedian", *window.tolist(), costly=True, inner=padded.active)
+        result = replace(result, fastest=None).becomes(node)
+    return pointwise.cast(result.changed(), torch.float32)

@@ -80,10 +80,15 @@ def pad(volume: Volume, before: Array, size: Array, mode: str = "constant", valu
     return moved.changed(node=Struct("Window", **box, fill=f64(given.to(volume.dtype).item()), inner=volume.node))
 
 
+def clipped(volume: Volume, start: Array, size: Array) -> tuple[Volume, Array]:
+    """Returns what the volume has of the box at `start`, and how far into the box that begins."""
+    inside = np.maximum(start, 0)
+    return crop(volume, inside, np.minimum(start + size, volume.shape) - inside), inside - start
+
+
 def window(volume: Volume, start: Array, size: Array, mode: str = "constant", value: float = 0) -> Volume:
     """The box at `start`, padded where it reaches past the volume."""
-    inside = np.maximum(start, 0)
-    return pad(crop(volume, inside, np.minimum(start + size, volume.shape) - inside), inside - start, size, mode, value)
+    return pad(*clipped(volume, start, size), size, mode, value)
 
 
 def require_one_grid(volumes: Sequence[Volume]) -> None:
@@ -95,7 +100,8 @@ def require_one_grid(volumes: Sequence[Volume]) -> None:
             return (
                 f"it is cropped together with {first.key!r} ({first.history.origin(row).source}), but their grids "
                 f"differ:\n{_grid(first, row)}\n{_grid(other, row)}\n"
-                "Bring them onto one grid first, for example with ResampleToMatchd."
+                "If the voxels match and only the header is off, copy the affine with CopyAffined(keys, source_key). "
+                "Otherwise resample with ResampleToMatchd."
             )
 
         other.require((first.extent == other.extent).all(axis=0) & (first.ndim == other.ndim), both)
@@ -121,7 +127,8 @@ def _aligned(first: Volume, other: Volume) -> Mask:
     last[:, : first.ndim, 0] = first.shape.T - 1
     corners = last * np.array(list(corners_of((0, 1), repeat=3))).T
     voxels = np.linalg.pinv(first.history.affines[:, :3, :3]) @ (apart[:, :3, :3] @ corners + apart[:, :3, 3:])
-    aligned: Mask = np.abs(voxels).max(axis=(1, 2)) < SAME_GRID
+    # An axis that was dropped, or never there, has no voxels to misplace.
+    aligned: Mask = np.abs(voxels[:, : first.ndim]).max(axis=(1, 2)) < SAME_GRID
     for row in np.flatnonzero(~aligned).tolist():
         aligned[row] = _cannot_be_compared(first.history.origin(row), other.history.origin(row))
     return aligned

@@ -87,18 +87,25 @@ def located(volume: Volume, locator: Struct, sampler: Sampler, box: Callable[[],
     return volume.becomes(node)
 
 
-def _gather(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, field: Volume | None = None) -> Volume:
-    """The node alone, for a matrix on all three axes or the volume's own. The caller sets the extent and the record."""
+def _affine_map(matrix: Array, sampler: Sampler) -> Struct:
     coordinate, typed = ("double", f64) if sampler.precise else ("float", f32)
-    locator = Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
-    if field is not None:
-        return located(volume, Struct("DisplacedMap", volume.ndim, affine=locator, field=field.active), sampler)
-    reach = locator["matrix"], volume.on_all_axes(shape, 1), volume.extent, sampler.padding in ("Zeros", "Border")
+    return Struct("AffineMap", coordinate, matrix=on_all_axes(typed(matrix)))
+
+
+def _gather(volume: Volume, matrix: Array, shape: Array, sampler: Sampler) -> Volume:
+    """The node alone, for a matrix on all three axes or the volume's own. The caller sets the extent and the record."""
+    locator = _affine_map(matrix, sampler)
+    reach = (
+        locator["matrix"],
+        volume.on_all_axes(shape, 1),
+        volume.extent,
+        sampler.padding in ("Zeros", "Border", "Bounded"),
+    )
     return located(volume, locator, sampler, partial(reach_of_warp, *reach))
 
 
 def _unblended_or_sound(volume: Volume, sampler: Sampler) -> Volume:
-    return volume if sampler.interpolation in ("Nearest", "Floor") else assert_finite(volume)
+    return volume if sampler.interpolation in ("Nearest", "Floor", "HalfUp") else assert_finite(volume)
 
 
 def _as_float(volume: Volume) -> Volume:
@@ -125,10 +132,15 @@ def warp(volume: Volume, matrix: Array, shape: Array, sampler: Sampler, recorded
     return _as_float(result.moved(volume.on_all_axes(shape, 1), lambda: on_all_axes(voxel_map)))
 
 
+def displace(volume: Volume, locator: Struct, extent: Array, sampler: Sampler) -> Volume:
+    """Reads where `locator` says, onto a grid of `extent`. No matrix describes that, so the affine stays as it is."""
+    return _as_float(located(_unblended_or_sound(volume, sampler), locator, sampler).moved(extent, None, deformed=True))
+
+
 def deform(volume: Volume, matrix: Array, field: Volume, sampler: Sampler) -> Volume:
-    """Output position p reads matrix @ (p + field[p], 1). No matrix describes that, so the affine stays as it is."""
-    result = _gather(_unblended_or_sound(volume, sampler), matrix, field.shape, sampler, field)
-    return _as_float(result.moved(field.extent, None, deformed=True))
+    """Output position p reads matrix @ (p + field[p], 1)."""
+    locator = Struct("DisplacedMap", volume.ndim, affine=_affine_map(matrix, sampler), field=field.active)
+    return displace(volume, locator, field.extent, sampler)
 
 
 class Resizing(NamedTuple):

@@ -1,4 +1,4 @@
-"""Gaussian blurs, and the sharpening built from them."""
+"""Gaussian blurs, the sharpening built from them, and the median filter."""
 
 from __future__ import annotations
 
@@ -9,11 +9,23 @@ import numpy as np
 from gpuload.primitives import filters, pointwise
 from gpuload.primitives.structs import Array, Struct, f32
 from gpuload.primitives.volume import Volume
-from gpuload.transforms.arguments import Interval, as_tuple, is_number, numbers, option, pair, per_axis, require
+from gpuload.transforms.arguments import (
+    Interval,
+    as_tuple,
+    is_number,
+    numbers,
+    option,
+    pair,
+    per_axis,
+    require,
+    whole_numbers,
+)
 from gpuload.transforms.base import ArrayTransform, DictForm, RandomTransform
 
 Sigmas = Sequence[float] | float
 Pair = tuple[float, float]
+
+_LARGEST_WINDOW = 11**3  # a median's time grows with the square of this, and a GPU thread holds half of it
 
 
 def _check_sigmas(approx: str, **sigmas: Sigmas) -> None:
@@ -130,3 +142,23 @@ class RandGaussianSharpen(RandomTransform):
 
 
 class RandGaussianSharpend(DictForm, form=RandGaussianSharpen): ...
+
+
+class MedianSmooth(ArrayTransform):
+    """Gives each voxel the median of those within `radius` of it on each axis, as float32."""
+
+    radius: Sequence[int] | int = 1
+
+    def check(self) -> None:
+        whole_numbers("radius", self.radius, least=0)
+
+    def apply(self, volume: Volume) -> Volume:
+        radius = per_axis(volume, "radius", self.radius).astype(np.int64)
+        volume.require(
+            np.prod(2.0 * radius + 1) <= _LARGEST_WINDOW,
+            lambda _: f"with radius={self.radius}, a window would hold more than {_LARGEST_WINDOW} voxels",
+        )
+        return filters.median(volume, radius)
+
+
+class MedianSmoothd(DictForm, form=MedianSmooth): ...

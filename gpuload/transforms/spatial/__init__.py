@@ -20,6 +20,12 @@ from gpuload.transforms.spatial.crops import (
     SpatialCrop,
     SpatialCropd,
 )
+from gpuload.transforms.spatial.distortion import (
+    GridDistortion,
+    GridDistortiond,
+    RandGridDistortion,
+    RandGridDistortiond,
+)
 from gpuload.transforms.spatial.elastic import Rand2DElastic, Rand2DElasticd, Rand3DElastic, Rand3DElasticd
 from gpuload.transforms.spatial.foreground import CropForeground, CropForegroundd
 from gpuload.transforms.spatial.guided import RandWeightedCrop, RandWeightedCropd
@@ -50,7 +56,16 @@ from gpuload.transforms.spatial.resize import (
     Zoom,
     Zoomd,
 )
+from gpuload.transforms.spatial.smooth_fields import (
+    RandSmoothDeform,
+    RandSmoothDeformd,
+    RandSmoothFieldAdjustContrast,
+    RandSmoothFieldAdjustContrastd,
+    RandSmoothFieldAdjustIntensity,
+    RandSmoothFieldAdjustIntensityd,
+)
 from gpuload.transforms.spatial.spacing import ResampleToMatch, ResampleToMatchd, Spacing, Spacingd
+from gpuload.transforms.spatial.splitting import GridSplit, GridSplitd
 from gpuload.transforms.spatial.turns import (
     Flip,
     Flipd,
@@ -85,6 +100,10 @@ __all__ = [
     "FgBgToIndicesd",
     "Flip",
     "Flipd",
+    "GridDistortion",
+    "GridDistortiond",
+    "GridSplit",
+    "GridSplitd",
     "Orientation",
     "Orientationd",
     "Rand2DElastic",
@@ -101,12 +120,20 @@ __all__ = [
     "RandCropByPosNegLabeld",
     "RandFlip",
     "RandFlipd",
+    "RandGridDistortion",
+    "RandGridDistortiond",
     "RandRotate",
     "RandRotate90",
     "RandRotate90d",
     "RandRotated",
     "RandSimulateLowResolution",
     "RandSimulateLowResolutiond",
+    "RandSmoothDeform",
+    "RandSmoothDeformd",
+    "RandSmoothFieldAdjustContrast",
+    "RandSmoothFieldAdjustContrastd",
+    "RandSmoothFieldAdjustIntensity",
+    "RandSmoothFieldAdjustIntensityd",
     "RandSpatialCrop",
     "RandSpatialCropSamples",
     "RandSpatialCropSamplesd",

@@ -10,6 +10,7 @@ import numpy as np
 from gpuload.backend import check_device
 from gpuload.primitives import geometry
 from gpuload.primitives.items import Key, column
+from gpuload.primitives.limits import require_size_fits
 from gpuload.primitives.resample import once_if_alike, warp
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
@@ -26,7 +27,15 @@ from gpuload.transforms.arguments import (
 )
 from gpuload.transforms.base import DictForm, DType, RandomTransform
 from gpuload.transforms.spatial.matrices import affine_matrix, between_centres, check_rotate_order
-from gpuload.transforms.spatial.sampling import Resampling, check_modes, prepare_to_resample, require_plane_or_volume
+from gpuload.transforms.spatial.sampling import (
+    Mode,
+    Resampling,
+    check_modes,
+    is_spline,
+    prepare_to_resample,
+    require_plane_or_volume,
+    spline_shift,
+)
 from gpuload.transforms.utility.types import Place, sent_to
 
 Ranges = Sequence[Interval | None] | float | None
@@ -51,8 +60,10 @@ def draw_affine(step: object, volume: Volume) -> Array:
     return affine_matrix(volume.ndim, volume.scope.count, **drawn)
 
 
-def centred(matrix: Array, volume: Volume, shape: Array) -> Array:
-    """MONAI's grids move half as far along an axis of one voxel."""
+def centred(matrix: Array, volume: Volume, shape: Array, mode: Mode) -> Array:
+    """The map that is read. On an axis of one voxel, MONAI's grids move half as far, or for a spline lie off centre."""
+    if is_spline(mode):
+        return between_centres(matrix, volume.shape + 2 * spline_shift(volume, mode), shape)
     return between_centres(matrix * np.where(volume.shape == 1, 0.5, 1)[:, None], volume.shape, shape)
 
 
@@ -61,7 +72,11 @@ class GridWarp(Resampling):
 
     def check(self) -> None:
         given = self.arguments
-        check_modes(given["mode"], given["padding_mode"])
+        stretches = given.get("align_corners") or given.get("normalized")
+        require(
+            not (stretches and is_spline(given["mode"])), "a spline order needs align_corners=False, normalized=False"
+        )
+        check_modes(given["mode"], given["padding_mode"], splines=True)
         check_device(given["device"])
         whole_numbers("spatial_size", given["spatial_size"], optional=True)
 
@@ -71,12 +86,15 @@ class GridWarp(Resampling):
             geometry.require_label_fits([trace[key] for key in steps])
 
     def output_shape(self, volume: Volume) -> Array:
-        return size_or_own(volume, "spatial_size", self.arguments["spatial_size"])
+        shape = size_or_own(volume, "spatial_size", self.arguments["spatial_size"])
+        if self.arguments["spatial_size"] is not None:
+            require_size_fits(volume, shape, "Is spatial_size right?")
+        return shape
 
     def warped(self, volume: Volume, matrix: Array) -> Volume:
         shape = self.output_shape(volume)
         recorded = between_centres(matrix, volume.shape, shape)
-        read = centred(matrix, volume, shape) if (volume.shape == 1).any() else recorded
+        read = centred(matrix, volume, shape, self.arguments["mode"]) if (volume.shape == 1).any() else recorded
         return warp(volume, read, shape, self.sampler(volume), recorded).noted(matrix=matrix)
 
 
@@ -92,7 +110,7 @@ class Affine(GridWarp):
     scale_params: Amounts = None
     affine: Any = None
     spatial_size: Sizes | None = None
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "reflection"
     normalized: bool = False
     device: Place = None
@@ -150,8 +168,13 @@ class Affine(GridWarp):
 
     def apply(self, volume: Volume) -> Volume:
         matrix = self._matrix(volume)
-        read = self._on_grids(matrix, volume, volume.shape)
-        result = warp(volume, read, self.output_shape(volume), self.sampler(volume), self._voxel_map(volume))
+        shape = self.output_shape(volume)
+        read = (
+            centred(matrix, volume, shape, self.mode)
+            if is_spline(self.mode)
+            else self._on_grids(matrix, volume, volume.shape)
+        )
+        result = warp(volume, read, shape, self.sampler(volume), self._voxel_map(volume))
         return sent_to(result.noted(matrix=matrix), self.device)
 
     def lower_keys(self, trace: Trace, steps: Mapping[Key, Self]) -> None:
@@ -191,7 +214,7 @@ class RandAffine(GridWarp, RandomTransform):
     translate_range: Ranges = None
     scale_range: Ranges = None
     spatial_size: Sizes | None = None
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "reflection"
     cache_grid: bool = False
     device: Place = None

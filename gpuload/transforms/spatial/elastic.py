@@ -20,7 +20,7 @@ from gpuload.transforms.base import DictForm, RandomTransform
 from gpuload.transforms.spatial.affine import GridWarp, Ranges, affine_ranges, centred, draw_affine
 from gpuload.transforms.spatial.matrices import affine_matrix
 from gpuload.transforms.spatial.pads import centre_start
-from gpuload.transforms.spatial.sampling import prepare_to_resample
+from gpuload.transforms.spatial.sampling import Mode, prepare_to_resample
 from gpuload.transforms.utility.types import Place, sent_to
 
 _SIGMAS_OF_BLUR = 3.0
@@ -80,14 +80,20 @@ class _Elastic(GridWarp, RandomTransform):
             field = field.cheap() if sum(trace[key].channels for key in steps) > 1 else field
             matrix = draw_affine(self, first)
             for key, step in steps.items():
-                volume = deform(trace[key], centred(matrix, trace[key], shape), field, step.sampler(trace[key]))
+                volume = deform(
+                    trace[key],
+                    centred(matrix, trace[key], shape, step.arguments["mode"]),
+                    field,
+                    step.sampler(trace[key]),
+                )
                 trace[key] = sent_to(volume.noted(matrix=matrix, magnitude=magnitude, **details), given["device"])
         if drawn is not None and given["spatial_size"] is not None:  # a row that is skipped still gets its new size
             unmoved = affine_matrix(self.ndim, 1)
             for key, step in steps.items():
                 volume = trace[key]
                 with scope.only((volume.shape != shape).any(axis=0)):
-                    trace[key] = warp(volume, centred(unmoved, volume, shape), shape, step.sampler(volume), unmoved)
+                    read = centred(unmoved, volume, shape, step.arguments["mode"])
+                    trace[key] = warp(volume, read, shape, step.sampler(volume), unmoved)
 
 
 class Rand2DElastic(_Elastic):
@@ -104,7 +110,7 @@ class Rand2DElastic(_Elastic):
     translate_range: Ranges = None
     scale_range: Ranges = None
     spatial_size: Sizes | None = None
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "reflection"
     device: Place = None
 
@@ -151,7 +157,7 @@ class Rand3DElastic(_Elastic):
     translate_range: Ranges = None
     scale_range: Ranges = None
     spatial_size: Sizes | None = None
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "reflection"
     device: Place = None
 

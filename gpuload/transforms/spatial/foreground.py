@@ -89,7 +89,8 @@ class CropForeground(Padding):
         geometry.require_one_grid([source, *(trace[other] for other in steps if other != key)])
         start, size = self._box(source)
         for key, step in steps.items():
-            trace[key] = geometry.window(trace[key], start, size, *step.padding)
+            inside, before = geometry.clipped(trace[key], start, size)
+            trace[key] = step.grown(inside, before, size)
         self.add_corners(trace, column(start.T), column((start + size).T))
 
     def add_corners(self, trace: Trace, start: Array, end: Array) -> None:

@@ -8,8 +8,9 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from gpuload.primitives import geometry
+from gpuload.primitives import geometry, margins
 from gpuload.primitives.items import Key
+from gpuload.primitives.limits import require_size_fits
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
@@ -25,6 +26,7 @@ class Padding(ArrayTransform):
     constant_values: float | None = None
 
     mode_argument: ClassVar[str] = "mode"
+    padding_modes: ClassVar[tuple[str, ...]] = (*geometry.PADDINGS, *margins.MODES)
 
     def check(self) -> None:
         numbers(optional=True, value=self.value, constant_values=self.constant_values)
@@ -36,14 +38,22 @@ class Padding(ArrayTransform):
 
     @property
     def padding(self) -> tuple[str, float]:
-        mode = option(self.mode_argument, getattr(self, self.mode_argument), geometry.PADDINGS)
+        mode = option(self.mode_argument, getattr(self, self.mode_argument), self.padding_modes)
         return mode, self.value or self.constant_values or 0
+
+    def grown(self, volume: Volume, before: Array, size: Array) -> Volume:
+        """To `size`, with `before` new voxels in front on each axis."""
+        require_size_fits(volume, size, f"Are the arguments of {self.name} right?", volume.dtype.itemsize)
+        mode, value = self.padding
+        if mode in margins.MODES:
+            return margins.pad(volume, before, size, mode)
+        return geometry.pad(volume, before, size, mode, value)
 
     def padded(self, volume: Volume, size: Array, method: str) -> Volume:
         """To at least `size`. The odd voxel goes at the end."""
         size = np.maximum(size, volume.shape)
         share = (size - volume.shape) // 2 if padding_method(method) == "symmetric" else np.zeros_like(size)
-        return geometry.pad(volume, share, size, *self.padding)
+        return self.grown(volume, share, size)
 
 
 def padding_method(method: str) -> str:
@@ -87,7 +97,7 @@ class BorderPad(Padding):
             before, after = widths[::2, None], widths[1::2, None]
         else:
             before = after = per_axis(volume, "spatial_border", widths.tolist())
-        return geometry.pad(volume, before, before + volume.shape + after, *self.padding)
+        return self.grown(volume, before, before + volume.shape + after)
 
 
 class BorderPadd(DictForm, form=BorderPad, per_key="mode"): ...

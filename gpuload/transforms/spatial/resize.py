@@ -11,6 +11,7 @@ import numpy as np
 from gpuload.backend import check_device
 from gpuload.primitives import channels, filters, geometry
 from gpuload.primitives.items import Key
+from gpuload.primitives.limits import require_size_fits
 from gpuload.primitives.resample import Resizing, Sampler, once_if_alike, resize, warp
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
@@ -28,13 +29,15 @@ from gpuload.transforms.arguments import (
 )
 from gpuload.transforms.base import DictForm, DType, RandomTransform
 from gpuload.transforms.spatial.pads import Padding, centre_start
-from gpuload.transforms.spatial.sampling import INTERPOLATIONS, Resampling, mode_for, require_size_fits
+from gpuload.transforms.spatial.sampling import INTERPOLATIONS, Mode, Resampling, mode_for
 from gpuload.transforms.utility.types import Place, sent_to
 
 Factors = Sequence[float] | float
 
 MODES = INTERPOLATIONS | {"nearest": "Floor", "nearest-exact": "Nearest", "area": "Area"}
 
+# Here MONAI takes a spline order for the like mode of torch's.
+_MODES_AND_ORDERS = MODES | {"0": "Nearest", "1": "Linear"}
 _BLENDING = ("Linear", "Cubic")
 
 
@@ -48,7 +51,7 @@ class _Resizing(Resampling):
 
     def _interpolation(self) -> str | None:
         mode = self.arguments["mode"]
-        return None if mode is None else MODES[option("mode", mode, MODES)]
+        return None if mode is None else _MODES_AND_ORDERS[option("mode", mode, _MODES_AND_ORDERS)]
 
     def check(self) -> None:
         super().check()
@@ -66,7 +69,7 @@ class _Resizing(Resampling):
     def resized(self, volume: Volume, how: Resizing, padding: str = "Border") -> Volume:
         require_size_fits(volume, how.shape, "Is the factor or the size right?")
         lazy = volume.scope.lazy
-        interpolation = MODES[mode_for(volume, self.arguments["mode"], "linear" if lazy else "area")]
+        interpolation = _MODES_AND_ORDERS[mode_for(volume, self.arguments["mode"], "linear" if lazy else "area")]
         if not lazy:
             return resize(volume, how, Sampler(interpolation, padding, self.is_precise(volume)))
         sampler = Sampler(interpolation if interpolation in _BLENDING else "Nearest", padding, self.is_precise(volume))
@@ -81,7 +84,7 @@ class Resize(_Resizing):
 
     spatial_size: Sizes
     size_mode: str = "all"
-    mode: str | None = None
+    mode: Mode = None
     align_corners: bool | None = None
     anti_aliasing: bool = False
     anti_aliasing_sigma: Factors | None = None
@@ -130,6 +133,7 @@ class Resized(DictForm, form=Resize, per_key="mode align_corners anti_aliasing a
 
 class _Zooming(_Resizing, Padding):
     mode_argument = "padding_mode"
+    padding_modes = tuple(geometry.PADDINGS)
 
     @property
     def is_a_warp(self) -> bool:
@@ -159,7 +163,7 @@ class Zoom(_Zooming):
     """Resizes each axis to its length times `zoom`, rounded down. With `keep_size`, crops or pads back to the old."""
 
     zoom: Factors
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "edge"
     align_corners: bool | None = None
     dtype: DType = np.float32
@@ -188,7 +192,7 @@ class RandZoom(_Zooming, RandomTransform):
     prob: float = 0.1
     min_zoom: Factors = 0.9
     max_zoom: Factors = 1.1
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "edge"
     align_corners: bool | None = None
     dtype: DType = np.float32

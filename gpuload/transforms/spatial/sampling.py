@@ -9,15 +9,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gpuload.core.sizes import format_size
-from gpuload.io.limits import size_limit
 from gpuload.primitives import pointwise
 from gpuload.primitives.items import Key
 from gpuload.primitives.resample import Sampler
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
-from gpuload.transforms.arguments import option
+from gpuload.transforms.arguments import option, require
 from gpuload.transforms.base import ArrayTransform
 
 INTERPOLATIONS = {
@@ -29,10 +27,35 @@ INTERPOLATIONS = {
 }
 PADDINGS = ("zeros", "border", "reflection")
 
+# A whole number as the mode is the order of one of SciPy's splines, which also take SciPy's names for padding.
+Mode = str | int | None
+_SPLINES = {0: "HalfUp", 1: "Linear"}
+_SPLINE_PADDINGS = {
+    **dict.fromkeys(("zeros", "constant"), "Bounded"),
+    **dict.fromkeys(("border", "nearest"), "Border"),
+    **dict.fromkeys(("reflection", "reflect", "grid-mirror"), "Mirror<1>"),
+    "mirror": "Mirror<0>",
+    "grid-constant": "Zeros",
+}
 
-def check_modes(mode: Any, padding_mode: Any) -> None:
-    option("mode", "nearest" if mode is None else mode, INTERPOLATIONS)
-    option("padding_mode", padding_mode, PADDINGS)
+
+def is_spline(mode: Any) -> bool:
+    return type(mode) is int
+
+
+def check_modes(mode: Any, padding_mode: Any, splines: bool = False) -> None:
+    """`splines` says whether the step hands an order to SciPy in MONAI."""
+    if splines and is_spline(mode):
+        require(mode in _SPLINES, f"of the spline orders, only mode=0 and mode=1 are supported, got {mode}")
+        option("padding_mode", padding_mode, _SPLINE_PADDINGS)
+    else:
+        option("mode", "nearest" if mode is None else mode, INTERPOLATIONS)
+        option("padding_mode", padding_mode, PADDINGS)
+
+
+def spline_shift(volume: Volume, mode: Any) -> Array:
+    """For a spline, MONAI's grids take an axis of one voxel for one of two. Returns how far that moves their centre."""
+    return np.asarray((volume.shape == 1) * (0.5 if is_spline(mode) else 0.0))
 
 
 def mode_for(volume: Volume, mode: Any, default: str) -> str:
@@ -40,7 +63,7 @@ def mode_for(volume: Volume, mode: Any, default: str) -> str:
     if mode is None:
         return "nearest" if volume.is_label else default
     text = str(getattr(mode, "value", mode)).lower()
-    if volume.is_label and not text.startswith("nearest"):
+    if volume.is_label and not text.startswith(("nearest", "0")):
         volume.scope.program.note(
             f"!mode={text!r} blends the classes of {volume.key!r}", frozenset({volume.scope.position})
         )
@@ -50,6 +73,9 @@ def mode_for(volume: Volume, mode: Any, default: str) -> str:
 def sampler(
     volume: Volume, mode: Any, padding_mode: Any, align_corners: bool = False, precise: bool = False
 ) -> Sampler:
+    if is_spline(mode):
+        padding = _SPLINE_PADDINGS[option("padding_mode", padding_mode, _SPLINE_PADDINGS)]
+        return Sampler(_SPLINES[int(mode_for(volume, mode, "1"))], padding, precise)
     mirror = "Mirror<0>" if align_corners else "Mirror<1>"
     padding = {"zeros": "Zeros", "border": "Border", "reflection": mirror}[
         option("padding_mode", padding_mode, PADDINGS)
@@ -88,19 +114,4 @@ def require_plane_or_volume(volume: Volume) -> None:
     volume.require(
         volume.ndim > 1,
         lambda _: "a warp needs a channel axis and 2 or 3 spatial axes. Is EnsureChannelFirst missing?",
-    )
-
-
-def require_size_fits(volume: Volume, shape: Array, hint: str) -> None:
-    """Refuses a result that is empty, or larger than a file may be."""
-    if shape.min() > 0 and 4 * volume.channels * int(shape.max()) ** len(shape) <= size_limit():
-        return
-    shape = np.broadcast_to(shape, volume.shape.shape)
-    sizes = 4.0 * volume.channels * shape.prod(axis=0, dtype=float)
-    volume.require(
-        (sizes <= size_limit()) & (shape > 0).all(axis=0),
-        lambda row: (
-            f"resampling would give it the shape {tuple(shape[:, row].tolist())} ({format_size(sizes[row])}), which "
-            f"must be neither empty nor above {format_size(size_limit())}. {hint}"
-        ),
     )

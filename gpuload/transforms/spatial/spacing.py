@@ -10,17 +10,23 @@ from typing import Any, Self
 import numpy as np
 
 from gpuload.primitives.items import Key
+from gpuload.primitives.limits import require_size_fits
 from gpuload.primitives.resample import warp
-from gpuload.primitives.structs import Array
+from gpuload.primitives.structs import Array, Mask
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, is_number, require, unsupported
 from gpuload.transforms.base import DictForm, DType
-from gpuload.transforms.spatial.sampling import Resampling, check_modes, prepare_to_resample, require_size_fits
+from gpuload.transforms.spatial.sampling import Mode, Resampling, check_modes, is_spline, prepare_to_resample
 
 Lengths = Sequence[float] | float
 
 _TOLERANCE = 1e-3  # millimetres, or voxels
+
+
+def _check_modes(step: Spacing | _Matching) -> None:
+    check_modes(step.mode, step.padding_mode, splines=True)
+    require(not (step.align_corners and is_spline(step.mode)), "a spline order needs align_corners=False")
 
 
 def own_affines(volume: Volume) -> Array:
@@ -30,6 +36,29 @@ def own_affines(volume: Volume) -> Array:
     regular = np.isfinite(affines).all(axis=(1, 2)) & (np.linalg.det(np.nan_to_num(affines)) != 0)
     volume.require(regular, lambda row: f"its affine {affines[row].tolist()} cannot be inverted")
     return affines
+
+
+def _reaches(affines: Array, shape: Array, others: Array, other_shape: Array) -> Mask:
+    """Whether, along each axis of the first grid, some of the other grid lies within it."""
+    maps = np.linalg.solve(affines, others)[:, :-1]
+    middle = np.matvec(maps[..., :-1], (other_shape.T - 1) / 2) + maps[..., -1]
+    radius = np.matvec(np.abs(maps[..., :-1]), other_shape.T / 2)
+    return np.asarray((np.abs(middle - (shape.T - 1) / 2) < radius + shape.T / 2).all(axis=1))
+
+
+def _require_overlap(volume: Volume, target: Volume) -> None:
+    """Between grids that lie apart, nothing but padding would be left. Under `wrap`, that is only a warning."""
+    grids = (own_affines(volume), volume.shape), (own_affines(target), target.shape)
+    overlap, setting = _reaches(*grids[0], *grids[1]) & _reaches(*grids[1], *grids[0]), volume.scope.setting
+    cause = (
+        f"its grid does not overlap that of {'the image to match' if target.key is None else repr(target.key)}, so "
+        "resampling would leave none of its voxels. If the voxels match and only the header is off, copy the affine "
+        "with CopyAffined(keys, source_key)."
+    )
+    if setting.is_strict:
+        volume.require(overlap, lambda _: cause)
+    elif not overlap.all():
+        setting.warn_once(f"{volume.history.origin(int(overlap.argmin())).source}: {cause}", "overlap")
 
 
 def resampled_to(volume: Volume, targets: Array, shape: Array, how: Resampling) -> Volume:
@@ -53,7 +82,7 @@ class Spacing(Resampling):
 
     pixdim: Lengths
     diagonal: bool = False
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "border"
     align_corners: bool = False
     dtype: DType = np.float64
@@ -64,7 +93,7 @@ class Spacing(Resampling):
     lazy: bool = False
 
     def check(self) -> None:
-        check_modes(self.mode, self.padding_mode)
+        _check_modes(self)
         unsupported(self, recompute_affine=False)
         for name in ("pixdim", "min_pixdim", "max_pixdim"):
             values = as_tuple(getattr(self, name))
@@ -153,14 +182,14 @@ class Spacingd(
 
 
 class _Matching(Resampling):
-    mode: str | None = None
+    mode: Mode = None
     padding_mode: str = "border"
     align_corners: bool = False
     dtype: DType = np.float64
     lazy: bool = False
 
     def check(self) -> None:
-        check_modes(self.mode, self.padding_mode)
+        _check_modes(self)
 
     def target(self, trace: Trace) -> Volume:
         raise NotImplementedError
@@ -173,6 +202,7 @@ class _Matching(Resampling):
                 trace[key].ndim == target.ndim,
                 lambda _: f"its spatial axes are not as many as the {target.ndim} of the image that it should match",
             )
+            _require_overlap(trace[key], target)
             trace[key] = resampled_to(trace[key], own_affines(target), target.shape, step)
 
 

@@ -15,7 +15,7 @@ def positional(transform):
 @pytest.mark.parametrize("name", spatial.__all__)
 def test_arguments_are_monais(name):
     ours, theirs = positional(getattr(T, name)), positional(getattr(M, name))
-    assert list(ours) == list(theirs)
+    assert list(ours) in (list(theirs), [*theirs, "allow_missing_keys"])
     for argument, default in theirs.items():
         if argument == "dtype":
             assert np.dtype(ours[argument]).name in str(default)
