@@ -2,18 +2,20 @@
 
 from typing import Literal
 
-from gpuload.transforms import intensity, mri, spatial, utility
+from gpuload.transforms import intensity, mri, row_crops, spatial, utility
 from gpuload.transforms.base import ArrayTransform, DictForm
 from gpuload.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
 from gpuload.transforms.intensity import *  # noqa: F403
 from gpuload.transforms.mri import *  # noqa: F403
 from gpuload.transforms.recipes import nnunet_augmentation
+from gpuload.transforms.row_crops import *  # noqa: F403
 from gpuload.transforms.spatial import *  # noqa: F403
 from gpuload.transforms.utility import *  # noqa: F403
 
 __all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf", "nnunet_augmentation"]
 __all__ += intensity.__all__
 __all__ += mri.__all__
+__all__ += row_crops.__all__
 __all__ += spatial.__all__
 __all__ += utility.__all__
 
