@@ -104,7 +104,7 @@ class Headers:
         layout, names = packed[0].layout, packed[0].texts.keys()
         if layout is None or any(one.layout != layout or one.texts.keys() != names for one in packed):
             return None
-        records = np.frombuffer(b"".join(one.numbers for one in packed), layout)
+        records = np.ndarray(len(packed), layout, b"".join(one.numbers for one in packed))
         columns = {name: records[name].take(which, axis=0) for name in layout.names or ()}
         columns["affine"] = affines = image.history.affines
         if "pixdim" in columns and columns["pixdim"].shape[1:] == (8,):
