@@ -22,6 +22,11 @@ from gpuload.primitives.volume import Setting
 class Step:
     """One entry of a recipe. Either it `lowers` to primitives, or it is `run` on finished samples."""
 
+    # Why a function of the user's in this step could not become a kernel, once that has been tried.
+    refusal: str | None = None
+    # Whether it takes on the CPU the images that no step has sent to a device.
+    wants_cpu = False
+
     @property
     def name(self) -> str:
         return type(self).__name__

@@ -7,19 +7,22 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import MISSING
+from itertools import chain
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from gpuload.core.draws import Draws, derive
+from gpuload.core.memory import cores
 from gpuload.core.stages import stage
+from gpuload.core.threads import shared_map
 from gpuload.primitives.collate import collate, decollate
 from gpuload.primitives.items import Key, Known, Sample, image_keys, is_image, packed, unpacked
 from gpuload.primitives.steps import Placed, Step, blamed
 from gpuload.primitives.tags import tagged, tags_in
 from gpuload.primitives.volume import Setting
+from gpuload.transforms.bodies import Body, Call
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Version = int | str | None
@@ -104,6 +107,10 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def with_refusal(fallback: str, step: Step) -> str:
+    return fallback if step.refusal is None else f"{fallback}: {step.refusal}"
+
+
 def run_where(
     samples: list[Sample], drawn: Sequence[bool], run: Callable[[list[Sample]], list[Sample]]
 ) -> list[Sample]:
@@ -143,14 +150,17 @@ class OwnStep(Step):
 
     @property
     def fallback(self) -> str | None:
-        return f"your own step, called once for each {'batch' if self.is_batched else 'sample'}"
+        return with_refusal(f"your own step, called once for each {'batch' if self.is_batched else 'sample'}", self)
+
+    def body(self) -> Body | None:
+        function = unmarked(self.function)
+        if type(self) is not OwnStep or self.is_batched or isinstance(function, Step):
+            return None
+        return Body((Call(function, on_item=True),), self, self.is_cacheable)
 
     @property
     def is_thread_safe(self) -> bool:
         return "threads" in marks_of(self.function)
-
-    def turn(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.is_thread_safe else OneAtATime.lock
 
     def call(self, sample: Sample) -> Any:
         return self.on_part(self.function, tagged(sample))
@@ -163,8 +173,12 @@ class OwnStep(Step):
         images = image_keys(values)
         return packed(form, {key: function(value) if key in images else value for key, value in values.items()})
 
-    def call_on_batch(self, batch: Any, names: Callable[[], str]) -> Any:
-        with OneAtATime.lock, blamed(self, names), stage("own step", self.name):
+    def call_on_batch(self, batch: Any, names: Callable[[], str], setting: Setting | None = None) -> Any:
+        with (
+            setting.own_code.held(self.is_thread_safe) if setting else OneAtATime.lock,
+            blamed(self, names),
+            stage("own step", self.name),
+        ):
             return self._checked(self.function(batch))
 
     def _checked(self, result: Any) -> Any:
@@ -175,17 +189,24 @@ class OwnStep(Step):
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         if self.is_batched:
             batch = collate([sample.item for sample in samples], lambda row, _: setting.describe(samples[row].sample))
-            batch = self.call_on_batch(batch, lambda: f"the batch with {setting.describe(samples[0].sample)}")
+            batch = self.call_on_batch(batch, lambda: f"the batch with {setting.describe(samples[0].sample)}", setting)
             items = decollate(batch, len(samples))
             return [self.continued(sample, item) for sample, item in zip(samples, items, strict=True)]
-        results = []
-        for sample in samples:
-            name = functools.partial(setting.describe, sample.sample)
-            with self.turn(), blamed(self, name), stage("own step", self.name):
-                results += self.samples_from(self._checked(self.call(sample)), sample, placed)
-        return results
 
-    def samples_from(self, result: Any, sample: Sample, placed: Placed) -> list[Sample]:
+        def results_of(sample: Sample) -> list[Sample]:
+            name = functools.partial(setting.describe, sample.sample)
+            with setting.own_code.held(self.is_thread_safe), blamed(self, name), stage("own step", self.name):
+                return self.samples_from(self._checked(self.call(sample)), sample, placed, setting)
+
+        return list(chain.from_iterable(shared_map(results_of, samples, self._threads_for(samples))))
+
+    def _threads_for(self, samples: list[Sample]) -> int:
+        """Tensors on a GPU stay with this thread, whose stream is the one that they are ready on."""
+        if not self.is_thread_safe or len(samples) < 2:
+            return 1
+        return 1 if any(getattr(v, "is_cuda", False) for v in unpacked(samples[0].item)[1].values()) else cores()
+
+    def samples_from(self, result: Any, sample: Sample, placed: Placed, setting: Setting) -> list[Sample]:
         """A list in return for one item is several crops of it, each of which draws on its own from here on."""
         if not isinstance(result, list) or isinstance(sample.item, list):
             return [self.continued(sample, result)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import monai.transforms as M
@@ -18,9 +18,14 @@ from gpuload.primitives.program import Position
 from gpuload.primitives.steps import Placed
 from gpuload.primitives.structs import Array
 from gpuload.transforms.base import DictForm
+from gpuload.transforms.bodies import Written
 from gpuload.transforms.compose import Compose, OneOf, place
+from gpuload.transforms.fusing.step import Fused
+from gpuload.transforms.own import unmarked
 
 Operation = dict[str, Any]
+
+LAMBDAS = (M.Lambda, M.Lambdad, M.RandLambda, M.RandLambdad)
 
 # A record with this detail holds all that a MetaTensor knew at that point, and replaces those before it.
 TAKEN_OVER = "applied_operations"
@@ -205,8 +210,24 @@ def _builders() -> dict[type, Builder]:
 _BUILDERS = _builders()
 
 
+def fused_keys(step: Any) -> Mapping[Key, Written] | None:
+    """What a step writes that calls the user's function, if a kernel runs in its place."""
+    return getattr(step.original if isinstance(step, Fused) else step, "fused", None)
+
+
+def _called(theirs: Any, effect: Effect) -> Operation:
+    """What a Lambda notes on its result. The dict forms hold the Lambda that does the work."""
+    inner = effect.by(getattr(theirs, "_lambd", theirs)) | {"do_transforms": True}
+    if not isinstance(theirs, M.RandomizableTransform):
+        return inner
+    held = {"lambda_info": inner} if isinstance(theirs, M.RandLambdad) else inner
+    return effect.around(theirs, lambda: held)
+
+
 def _earlier_key(step: Any, key: Key) -> Any:
     """The key that held the image before `step`."""
+    if (written := (fused_keys(step) or {}).get(key)) is not None:
+        return written.source
     copied: Any = next(iter(originals_of(step).values()), None)
     if type(copied) is M.CopyItemsd and key in copied.names:
         return copied.keys[copied.names.index(key) % len(copied.keys)]
@@ -248,6 +269,10 @@ class _Replay:
             originals = originals_of(step)
             if isinstance(step, Compose) and originals:
                 found += self._of_branches(step, position, held_as)
+            elif (written := (fused_keys(step) or {}).get(held_as)) is not None:
+                theirs = unmarked((step.original if isinstance(step, Fused) else step).function)  # type: ignore[attr-defined]
+                if type(theirs) in LAMBDAS and written.is_returned:
+                    found.append(_called(theirs, self._effect(position, step)))
             elif (build := _BUILDERS.get(type(originals.get(held_as)))) is not None:
                 own = step.steps[held_as] if isinstance(step, DictForm) else step
                 found += filter(None, [build(originals[held_as], self._effect(position, own))])

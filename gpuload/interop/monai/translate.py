@@ -22,7 +22,7 @@ from gpuload.interop.monai.arguments import (
 )
 from gpuload.interop.monai.fallback import Fallback
 from gpuload.interop.monai.meta_tensors import MetaTensors
-from gpuload.interop.origins import Unsupported, standing_for
+from gpuload.interop.origins import Unsupported, originals_of, standing_for
 from gpuload.primitives.items import Key, is_image
 from gpuload.transforms.base import Transform
 from gpuload.transforms.own import Marked, OwnStep, marks_of
@@ -224,7 +224,11 @@ def translated(transform: Any, data: Sequence[Any], cached: int = 0, threads: bo
 
 def with_context(recipe: T.Compose, seeds_own_steps: bool = False) -> T.Compose:
     """Tells the fallbacks of a finished recipe about the steps around them."""
-    context = MetaTensors(recipe.placed())
+    steps = recipe.placed()
+    context = MetaTensors(steps)
+    for (_, step, _), later in ((placed, steps[index + 1 :]) for index, placed in enumerate(steps)):
+        if isinstance(step, Fallback):
+            step.precedes_crops = any(gives_crops(theirs) for p in later for theirs in originals_of(p.step).values())
     holders = [recipe]
     for holder in holders:
         holders += [entry for entry in holder.transforms if isinstance(entry, T.Compose)]

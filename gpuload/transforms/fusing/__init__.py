@@ -1,14 +1,11 @@
-"""Turns the user's own functions into kernels, where all that they do is arithmetic on images."""
+"""Turns the user's own functions into kernels, where all that they do is arithmetic on images.
 
-from __future__ import annotations
+TorchDynamo reads a function (`dynamo`). Its graph is followed with symbolic tensors (`graph`), which gives formulas
+(`translation`). Those are compared with the function itself on one sample (`checking`), and then serve every sample
+that passes Dynamo's guards (`translations`). `step` puts them into a trace, and `recipe` puts the steps into a recipe.
+"""
 
-from collections.abc import Sequence
-from typing import Any
+from gpuload.transforms.fusing.recipe import Functions
+from gpuload.transforms.fusing.step import Fused
 
-from gpuload.primitives.volume import Setting
-from gpuload.transforms.compose import Compose
-
-
-def fused(recipe: Compose, data: Sequence[Any], setting: Setting) -> Compose:
-    """The recipe with each function of the user's that can run as a kernel replaced by a step that does."""
-    return recipe
+__all__ = ["Functions", "Fused"]

@@ -1,10 +1,10 @@
-"""The user's own function on an image or on some keys. It runs as any step of their own does."""
+"""The user's own function on an image or on some keys. It runs, or is fused, as any step of their own is."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from gpuload.primitives.steps import Placed
 from gpuload.primitives.volume import Setting
 from gpuload.transforms.arguments import require
 from gpuload.transforms.base import ArrayTransform, DictForm
-from gpuload.transforms.own import Marked, OwnStep, marks_of, name_of, run_where
+from gpuload.transforms.bodies import Body, Call
+from gpuload.transforms.own import Marked, OwnStep, marks_of, name_of, run_where, unmarked, with_refusal
 
 Function = Callable[[Any], Any]
 
@@ -48,7 +49,15 @@ class _Calls(ArrayTransform):
     def fallback(self) -> str:
         function = self.arguments["func"]
         each = "batch" if "batched" in marks_of(function) else "sample"
-        return f"your own function {name_of(function)}, called once for each {each}"
+        return with_refusal(f"your own function {name_of(function)}, called once for each {each}", self)
+
+    def body(self) -> Body | None:
+        function = self.arguments["func"]
+        if function is None or "batched" in marks_of(function):
+            return None
+        prob = self.arguments.get("prob")
+        surely = self if prob is None else replace(self, prob=1.0)  # type: ignore[call-arg]
+        return Body((Call(unmarked(function), on_item=True),), surely, self.is_cacheable, prob)
 
     def called_on(self, value: Any) -> Any:
         given = self.arguments
@@ -74,7 +83,7 @@ class _Calls(ArrayTransform):
 
 
 class Lambda(_Calls):
-    """Calls your `func`, which is cached only if marked `gpuload.deterministic`. `track_meta` makes arrays tensors."""
+    """Calls your `func`, or runs it as a kernel if it is only arithmetic. `track_meta` makes arrays tensors."""
 
     func: Function | None = None
     inv_func: None = None
@@ -112,6 +121,19 @@ class _CallsOnKeys(DictForm):
     @property
     def lowers(self) -> bool:
         return False
+
+    @property
+    def fallback(self) -> str:
+        return with_refusal(self.steps[self.keys[0]].fallback, self)
+
+    def body(self) -> Body | None:
+        given = {key: step.arguments for key, step in self.steps.items()}
+        if any("batched" in marks_of(of_key["func"]) for of_key in given.values()):
+            return None
+        calls = tuple(Call.on_key(unmarked(own["func"]), key, own["overwrite"]) for key, own in given.items())
+        prob = self.arguments.get("prob")
+        surely = self if prob is None else RandLambdad(**self.arguments | {"prob": 1.0})
+        return Body(calls, surely, self.is_cacheable, prob, self.arguments["allow_missing_keys"])
 
     def written_keys(self) -> frozenset[Key]:
         targets = (step.arguments["overwrite"] for step in self.steps.values())

@@ -1,0 +1,112 @@
+"""The user's functions in one recipe, and the steps that stand for them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from gpuload.core.own_code import OwnCodeLock
+from gpuload.primitives.items import Sample
+from gpuload.primitives.program import Position
+from gpuload.primitives.steps import Placed, Step, borrowed, run_samples
+from gpuload.primitives.tags import tags_in
+from gpuload.primitives.volume import Setting
+from gpuload.transforms.bodies import Body, body_of
+from gpuload.transforms.fusing.given import AsVolumes
+from gpuload.transforms.fusing.step import Fused
+from gpuload.transforms.fusing.translations import Translations
+
+# A data list may begin with a file that is missing or damaged.
+_MOST_TRIES = 3
+
+
+def _does_the_same(body: Body, other: Body) -> bool:
+    """A chance may change freely, unless it was 1: then nobody has checked that the step can leave rows out."""
+    chances = [one.prob if one.prob in (None, 1) else 0 for one in (body, other)]
+    return (body.calls, body.allow_missing_keys, chances[0]) == (other.calls, other.allow_missing_keys, chances[1])
+
+
+class Functions:
+    """Finds the functions among the `original` steps. What an `earlier` recipe has learnt of the same ones is kept.
+
+    `data` is the list that the recipe runs on, from which a sample is built again when a function must see it.
+    """
+
+    data: Sequence[Any]
+    _setting: Setting
+
+    def __init__(self, original: Sequence[Placed], earlier: Functions | None = None) -> None:
+        self.original = list(original)
+        self._functions: dict[Position, Translations] = {}
+        self._bodies: dict[Position, Body] = {}
+        self._frozen: set[Position] = set()
+        self._steps: dict[Position, Step] = {}
+        is_head = True
+        for position, step, _ in original:
+            is_head &= step.is_cacheable
+            # A function that is marked, and so cached, runs once for each sample. Reading it would gain little.
+            if (body := body_of(step)) is None or (is_head and body.is_marked):
+                continue
+            known = earlier._functions.get(position) if earlier else None
+            self._functions[position] = (
+                known if known and _does_the_same(known.body, body) else Translations(body, step.name)
+            )
+            self._bodies[position] = body
+            self._frozen |= {position} if is_head else set()
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def read(self, data: Sequence[Any], setting: Setting) -> None:
+        """Decides which functions become kernels, by building a sample. Call it on the training loop's thread."""
+        self.data, self._setting = data, replace(setting, keeps_geometry=True, keeps_details=False)
+        for position, function in self._functions.items():
+            function.use(self._bodies[position])
+            function.rehearse = self._rehearse
+        for index in range(min(len(data), _MOST_TRIES)):
+            if not all(function.is_decided for function in self._functions.values()):
+                self._rehearse(index, 0, setting.own_code)
+        for function in self._functions.values():
+            if not function.is_decided:
+                function.give_up("could not be read, because the first samples could not be built")
+
+    def _step(self, placed: Placed) -> Step:
+        position, original, _ = placed
+        step, function = self._steps.get(position), self._functions.get(position)
+        if function is None:
+            return original
+        if step is None or (isinstance(step, Fused) and step.is_outdated):
+            if function.refusal is None:
+                step = Fused(original, function, position in self._frozen)
+            else:
+                step = copy.copy(original)  # the original may serve other datasets too
+                object.__setattr__(step, "refusal", function.refusal)
+            self._steps[position] = step
+        return step
+
+    def steps(self) -> list[Placed]:
+        """The recipe as it stands. Each step stays the same object for as long as it is good."""
+        return [placed._replace(step=self._step(placed)) for placed in self.original]
+
+    def _rehearse(self, index: int, seed: int, own_code: OwnCodeLock) -> None:
+        """A fault is passed over here. It comes up when the sample is really built."""
+        with suppress(Exception):
+            self._run(index, seed, replace(self._setting, own_code=own_code))
+
+    def _run(self, index: int, seed: int, setting: Setting) -> None:
+        item, waiting = self.data[index], list[Placed]()
+        samples = [Sample(item, 0, index, seed, seed, tags_in(item))]
+        for placed in self.original:
+            if (function := self._functions.get(placed.position)) is not None and function.refusal is None:
+                if python := next((step for _, step, _ in waiting if step.fallback and not step.is_cacheable), None):
+                    function.give_up(f"comes after {python.name}, which runs in Python")  # which may not run twice
+                else:
+                    steps = [*waiting, placed._replace(step=AsVolumes())]
+                    samples, waiting = run_samples(borrowed(samples, steps), steps, setting), []
+                    for sample in samples:
+                        if function.refusal is None:
+                            function.study(sample, placed, setting)
+            waiting.append(placed._replace(step=self._step(placed)))
