@@ -20,6 +20,7 @@ def loader(steps, device="cpu", items=None, **options):
 
 
 def squared(item):
+    time.sleep(0)  # keeps it from being fused
     return item | {"image": item["image"] ** 2}
 
 
