@@ -46,6 +46,20 @@ BOTH void add_atomically(u32* counter, u32 count) { atomicAdd(counter, count); }
 BOTH u32 joined_bits(u32 low, u32 high, u32 shift) { return (u32)(((u64)high << 32 | low) >> (shift & 31)); }
 BOTH u32 swap_if_zero(u32* slot, u32 value) { return __sync_val_compare_and_swap(slot, 0u, value); }
 BOTH void add_atomically(u32* counter, u32 count) { __atomic_fetch_add(counter, count, __ATOMIC_RELAXED); }
+
+typedef u32 Eight __attribute__((vector_size(32), aligned(1), may_alias));
+constexpr Eight LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
+
+// Lane i is lane `order[i] % 16` of the two vectors end to end.
+BOTH Eight shuffled(Eight first, Eight second, Eight order) {
+#ifdef __clang__
+  Eight lanes;
+  for (int i = 0; i < 8; i++) lanes[i] = order[i] & 8 ? second[order[i] & 7] : first[order[i] & 7];
+  return lanes;
+#else
+  return __builtin_shuffle(first, second, order);
+#endif
+}
 #endif
 
 // A source in the packed form. `directory` is in bytes from `data`, and a brick's offset counts in `unit` bytes.
@@ -76,45 +90,45 @@ template <class Kinds, class Data, class Grid> struct Bricks {
   }
 #else
   // Eight codes are never longer than one vector, so the host spreads them over its lanes with two shuffles.
+  BOTH Eight eight_keys(const char* image, u32 column, u32 row, int z) const {
+    int bz = z >> grid.shifts[2];
+    Brick brick = entry(image, column + bz);
+    Eight keys = Eight{} + brick.base;
+    if (!brick.width()) return keys;
+    u32 bit = (row * grid.side(2, bz) + grid.within(2, z)) * brick.width();
+    const char* codes = image + (u64)brick.offset() * unit + (bit >> 3);
+    __builtin_prefetch(codes + 128);  // bricks lie too far apart for the processor to guess this
+    Eight words = *(const Eight*)codes, bits = LANE_NUMBERS * brick.width() + (bit & 7);
+    Eight low = shuffled(words, words, bits >> 5), high = shuffled(words, words, (bits >> 5) + 1);
+    keys += (low >> (bits & 31) | high << 1 << (~bits & 31)) & brick.mask();
+    if (!brick.uses_palette()) return keys;
+    keys = keys < last_in_palette ? keys : last_in_palette;
+    const u32* palette = (const u32*)image;
+    for (int i = 0; i < 8; i++) low[i] = palette[keys[i]];
+    return low;
+  }
+
+  // The line need not start where eight codes do. Shifting it in memory would stall the load that follows.
   BOTH void keys_along_z(const char* image, int plane, const Line& line, int* __restrict__ keys) const {
-    typedef u32 Eight __attribute__((vector_size(32), aligned(1), may_alias));
-    const int x = line.at[0], y = line.at[1], by = y >> grid.shifts[1];
-    const int from = line.position(2, line.lo), to = line.position(2, line.hi - 1), first = least(from, to) & ~7;
+    const int x = line.at[0], y = line.at[1], by = y >> grid.shifts[1], step = line.step[2];
     const u32 column = grid.number(plane, x >> grid.shifts[0], by, 0);
     const u32 row = grid.within(0, x) * grid.side(1, by) + grid.within(1, y);
-    int found[RUN + 16];
-    for (int z = first; z <= most(from, to); z += 8) {
-      int bz = z >> grid.shifts[2];
-      Brick brick = entry(image, column + bz);
-      Eight eight = Eight{} + brick.base;
-      if (brick.width()) {
-        u32 bit = (row * grid.side(2, bz) + grid.within(2, z)) * brick.width();
-        const char* codes = image + (u64)brick.offset() * unit + (bit >> 3);
-        __builtin_prefetch(codes + 128);  // bricks lie too far apart for the processor to guess this
-        Eight words = *(const Eight*)codes, bits = Eight{0, 1, 2, 3, 4, 5, 6, 7} * brick.width() + (bit & 7), low, high;
-#ifdef __clang__
-        for (int i = 0; i < 8; i++) low[i] = words[bits[i] >> 5], high[i] = words[(bits[i] >> 5) + 1 & 7];
-#else
-        low = __builtin_shuffle(words, bits >> 5), high = __builtin_shuffle(words, (bits >> 5) + 1);
-#endif
-        eight += (low >> (bits & 31) | high << 1 << (~bits & 31)) & brick.mask();
-        if (brick.uses_palette()) {
-          for (int i = 0; i < 8; i++) eight[i] = looked_up(image, eight[i]);
-        }
-      }
-      *(Eight*)(found + z - first) = eight;
+    const int first = line.position(2, line.lo), last = line.position(2, line.hi - 1) & ~7;
+    const Eight order = LANE_NUMBERS * step + (first & 7);
+    int z = first & ~7;
+    Eight now = eight_keys(image, column, row, z), next = now;
+    for (int i = line.lo; i < line.hi; i += 8, now = next) {
+      if (z != last) next = eight_keys(image, column, row, z += 8 * step);
+      *(Eight*)(keys + i) = shuffled(now, next, order);
     }
-    int start = line.at[2] - first;
-    if (line.step[2] > 0) { LANES(i, line) keys[i] = found[start + i]; }
-    else { LANES(i, line) keys[i] = found[start - i]; }
   }
 #endif
 
-  template <class V> LARGE void read(Bases bases, const Line line, V* __restrict__ v) const {
+  template <class V> BOTH void read(Bases bases, const Line& line, V* __restrict__ v) const {
     const char* image = data.template as<const char>(bases);
     Kinds::pick(kind, [&](auto format) {
       typedef decltype(format) Format;
-      int keys[KEYS<Format>][RUN];
+      int keys[KEYS<Format>][RUN + 8 * !ON_GPU];
       UNROLL for (int half = 0; half < KEYS<Format>; half++) {
         int plane = line.c * KEYS<Format> + half;
         if (line.step[2]) keys_along_z(image, plane, line, keys[half]);
