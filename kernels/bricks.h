@@ -27,7 +27,7 @@ struct Brick {
   BOTH u32 width() const { return bits & 63; }
   BOTH bool uses_palette() const { return bits & 64; }
   BOTH u32 offset() const { return bits >> 7; }
-  BOTH u32 mask() const { return ~0u >> (32 - width()); }  // only for a width above 0
+  BOTH u32 mask() const { return ~(u32)(~0ull << width()); }
 };
 
 // How an image of `size` is cut into `counts` bricks, whose sides are 1 << shifts except at its far faces.
@@ -63,6 +63,7 @@ BOTH Eight shuffled(Eight first, Eight second, Eight order) {
 #endif
 
 // A source in the packed form. `directory` is in bytes from `data`, and a brick's offset counts in `unit` bytes.
+// Places in the palette are clamped, so that a code which no writer would give still reads inside the image.
 template <class Kinds, class Data, class Grid> struct Bricks {
   Data data;
   u32 directory, unit, last_in_palette;
@@ -71,22 +72,36 @@ template <class Kinds, class Data, class Grid> struct Bricks {
 
   BOTH Brick entry(const char* image, u32 number) const { return Brick::from(fetch((const u64*)(image + directory) + number)); }
 
-  // The clamp keeps a code that no writer would give inside the image.
-  BOTH u32 looked_up(const char* image, u32 place) const { return fetch((const u32*)image + least(place, last_in_palette)); }
-
-  BOTH int key_at(const char* image, int plane, int x, int y, int z) const {
-    int by = y >> grid.shifts[1], bz = z >> grid.shifts[2];
-    Brick brick = entry(image, grid.number(plane, x >> grid.shifts[0], by, bz));
-    if (!brick.width()) return brick.base;
-    u32 bit = ((grid.within(0, x) * grid.side(1, by) + grid.within(1, y)) * grid.side(2, bz) + grid.within(2, z)) * brick.width();
-    const u32* words = (const u32*)(image + (u64)brick.offset() * unit) + (bit >> 5);
-    u32 key = brick.base + (joined_bits(fetch(words), fetch(words + 1), bit) & brick.mask());
-    return brick.uses_palette() ? looked_up(image, key) : key;
+  // A GPU reads every line this way, and the host those that run across z. The loads come in rounds, so that the lanes
+  // wait for memory together. Lanes beyond the line repeat one at its end.
+  template <bool AlongZ> BOTH void keys_by_lane(const char* image, int plane, const Line& line, int* keys) const {
+    Brick bricks[RUN];
+    u32 voxels[RUN], all_bits = 0;
+    LANES(i, line) {
+      int lane = ON_GPU ? clamped(i, line.lo, line.hi - 1) : i, at[3], which[3];
+      UNROLL for (int d = 0; d < 3; d++) {
+        at[d] = (d == 2) == AlongZ ? line.position(d, lane) : line.at[d];
+        which[d] = at[d] >> grid.shifts[d];
+      }
+      bricks[i] = entry(image, grid.number(plane, which[0], which[1], which[2]));
+      u32 row = grid.within(0, at[0]) * grid.side(1, which[1]) + grid.within(1, at[1]);
+      voxels[i] = row * grid.side(2, which[2]) + grid.within(2, at[2]);
+      keys[i] = bricks[i].base, all_bits |= bricks[i].bits;
+    }
+    Brick any = {0, all_bits};
+    if (!any.width()) return;
+    LANES(i, line) {
+      u32 bit = voxels[i] * bricks[i].width();
+      const u32* words = (const u32*)(image + (u64)bricks[i].offset() * unit) + (bit >> 5);
+      keys[i] += joined_bits(fetch(words), fetch(words + 1), bit) & bricks[i].mask();
+    }
+    if (!any.uses_palette()) return;
+    LANES(i, line) if (bricks[i].uses_palette()) keys[i] = fetch((const u32*)image + least((u32)keys[i], last_in_palette));
   }
 
 #ifdef __CUDACC__
   BOTH void keys_along_z(const char* image, int plane, const Line& line, int* keys) const {
-    LIVE_LANES(i, line) keys[i] = key_at(image, plane, line.at[0], line.at[1], line.position(2, i));
+    keys_by_lane<true>(image, plane, line, keys);
   }
 #else
   // Eight codes are never longer than one vector, so the host spreads them over its lanes with two shuffles.
@@ -125,19 +140,22 @@ template <class Kinds, class Data, class Grid> struct Bricks {
 #endif
 
   template <class V> BOTH void read(Bases bases, const Line& line, V* __restrict__ v) const {
-    const char* image = data.template as<const char>(bases);
+    const char* image = opaque(data.template as<const char>(bases));
     Kinds::pick(kind, [&](auto format) {
       typedef decltype(format) Format;
       int keys[KEYS<Format>][RUN + 8 * !ON_GPU];
       UNROLL for (int half = 0; half < KEYS<Format>; half++) {
         int plane = line.c * KEYS<Format> + half;
         if (line.step[2]) keys_along_z(image, plane, line, keys[half]);
-        else LIVE_LANES(i, line) keys[half][i] = key_at(image, plane, line.position(0, i), line.position(1, i), line.at[2]);
+        else keys_by_lane<false>(image, plane, line, keys[half]);
       }
-      LIVE_LANES(i, line) v[i] = (V)format.decode(voxel_of<Format>(keys[0][i], keys[KEYS<Format> - 1][i]));
+      LANES(i, line) v[i] = (V)format.decode(voxel_of<Format>(keys[0][i], keys[KEYS<Format> - 1][i]));
     });
   }
 };
+
+template <class Kinds, class Data, class Grid> constexpr bool IS_PLAIN<Bricks<Kinds, Data, Grid>> = true;
+template <class Kinds, class Data, class Grid> constexpr bool IS_PLAIN<Remap<Bricks<Kinds, Data, Grid>>> = true;
 
 // Sink that copies a box of whole bricks into a packed image of its own, with a slot of `slot` bytes for each.
 // Its shape is (planes * bricks along x, bricks along y * z, a few runs), and the runs of a brick take turns on it.
