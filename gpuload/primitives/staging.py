@@ -146,12 +146,6 @@ class _Windows:
             packing = packing._replace(unit=np.where(rows, slot, packing.unit))
         return Pointer(out.buffer, np.where(rows, out.offset[leader], self._offsets), i64(rows)), packing
 
-    def _excerpt(self, row: int, first: Array, end: Array) -> Excerpt:
-        if hasattr(stored := self._stored[row], "excerpt"):
-            return stored.excerpt(first, end)  # type: ignore[no-any-return]
-        start, shape = tuple(first[:, 0].tolist()), (self._source.channels, *self._size[:, row], -1)
-        return Excerpt(int(self._plain_bytes[row]), lambda into: stored.read(start, into.reshape(shape)))
-
     def _read_from_disk(self, rows: Mask, packed: Mask, first: Array, end: Array) -> tuple[Array, Array, Array]:
         """Returns the address of each row's excerpt, and where in the image that starts and ends.
 
@@ -162,7 +156,7 @@ class _Windows:
         for row in np.flatnonzero(rows).tolist():
             sharing.setdefault(self._stored[row] if packed[row] else leader[row], []).append(row)
         groups = list(sharing.values())
-        excerpts: list[Excerpt] = [self._excerpt(g[0], first[:, g], end[:, g]) for g in groups]
+        excerpts: list[Excerpt] = [self._stored[g[0]].excerpt(first[:, g], end[:, g]) for g in groups]
         memory, starts = read_excerpts(excerpts, program.device)
         program.hold(memory)
         program.window_bytes += len(memory)

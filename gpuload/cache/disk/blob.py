@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import xxhash
 
-from gpuload.cache.disk.bricks import Bricks
 from gpuload.cache.disk.checksums import Pieces
 from gpuload.cache.disk.codec import decoded, encoded
+from gpuload.cache.disk.format_1 import Bricks
 from gpuload.core.dtypes import as_dtype, dtype_name
 from gpuload.primitives.bricks import BRICK_VOXELS
 from gpuload.primitives.history import Meta, Record
@@ -134,17 +134,14 @@ def _value(described: dict[str, Any], place: torch.device) -> Any:
 def write(
     key: str, about: dict[str, Any], form: str | None, values: dict[Key, Any], images: Sequence[Array]
 ) -> list[Any]:
-    """The entry's bytes, in pieces. `images` holds those of each Picture among `values`."""
+    """The entry's bytes, in pieces. `images` holds the packed image of each Picture among `values`."""
     fields = [[encoded(name), _describe(value)] for name, value in values.items()]
     text = json.dumps({"key": key, "about": about, "form": form, "fields": fields}, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + _PREFIX.size) % _ALIGNMENT)
     pictures = [value for value in values.values() if isinstance(value, Picture)]
     parts: list[Any] = [_PREFIX.pack(_MAGIC, len(text), xxhash.xxh3_64_intdigest(text)), text]
     for picture, image in zip(pictures, images, strict=True):
-        if picture.packed_bytes:
-            parts += picture.pieces().table(image), image.data
-        else:
-            parts.append(picture.bricks().cut(image.reshape(picture.traits.channels, *picture.extent, -1)).data)
+        parts += picture.pieces().table(image), image.data
     return parts
 
 

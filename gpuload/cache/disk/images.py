@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.backend import Device
 from gpuload.cache.disk.blob import Damaged, Picture
 from gpuload.cache.disk.store import Store
+from gpuload.cache.entries import ADDRESS, PACKED_BYTES, Entries, Slab, Tier
 from gpuload.core.stages import stage
 from gpuload.primitives.bricks import ENTRY, OFFSET_SHIFT, Packing, offsets_of, widths_of
-from gpuload.primitives.staging import Excerpt
+from gpuload.primitives.staging import Excerpt, read_excerpts
 from gpuload.primitives.structs import Array
 
 # Checks the pieces with the given numbers, in rising order.
@@ -147,3 +149,13 @@ class _PackedImage(StoredImage):
             into[:palette_bytes] = image[:palette_bytes]
             image.reshape(-1, unit).take(units, axis=0, out=into[codes:-unit].reshape(-1, unit), mode="clip")
         into[palette_bytes : palette_bytes + directory.nbytes] = directory.view(np.uint8)
+
+
+def read_slab(entries: Entries, samples: Array, device: Device) -> Entries:
+    """Brings packed samples of one structure from disk into one slab on the device, as they are."""
+    is_image = entries.cells[:, :, PACKED_BYTES] > 0
+    memory, starts = read_excerpts([image.whole() for image in entries.stored[is_image]], device)
+    read = entries.take(np.arange(len(entries)))
+    read.cells[is_image, ADDRESS], read.stored[:] = memory.data_ptr() + starts[:-1], None
+    read.tiers[:], read.slabs[:] = Tier.READ, Slab(memory, samples, starts[:: is_image[0].sum()])
+    return read

@@ -1,4 +1,4 @@
-"""An image cut into equal bricks, so that a crop reads and checks little more than itself."""
+"""Reads the images of disk format 1, which are plain voxels cut into equal bricks."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from gpuload.primitives.structs import Array
 
 # By the number of axes longer than one voxel.
 _LONGEST_SIDE = {0: 1, 1: 2048, 2: 128, 3: 32}
-_CHECKSUM = np.dtype("<u8")
 
 
 class _Piece(NamedTuple):
@@ -37,7 +35,7 @@ def _pieces(start: int, length: int, side: int) -> Iterator[_Piece]:
 
 
 class Bricks:
-    """A checksum for each brick, then the bricks in row-major order, each as (channels, x, y, z)."""
+    """The bricks lie in row-major order, each as (channels, x, y, z). Each is one piece for the checksums."""
 
     def __init__(self, channels: int, extent: Sequence[int], item_size: int) -> None:
         longest = _LONGEST_SIDE[sum(length > 1 for length in extent)]
@@ -45,13 +43,11 @@ class Bricks:
         self.sides = tuple(-(-length // count) for length, count in zip(extent, self.counts, strict=True))
         self.channels, self.item_size, self.count = channels, item_size, math.prod(self.counts)
         self.brick_bytes = channels * math.prod(self.sides) * item_size
-        self.table_bytes = self.count * _CHECKSUM.itemsize
-        self.nbytes = self.table_bytes + self.count * self.brick_bytes
 
-    def _pairs(self, block: Array, start: Sequence[int], image: Array) -> Iterator[tuple[Array, Array]]:
-        """Matching views of the bricks and of `image`, the box at `start`: at most 27, however many bricks."""
+    def read(self, block: Array, start: Sequence[int], image: Array) -> None:
+        """Fills `image`, bytes of shape (channels, x, y, z, item size), from the box at `start`, in up to 27 copies."""
         size = self.item_size
-        bricks = block[self.table_bytes :].reshape(*self.counts, self.channels, *self.sides[:2], -1)
+        bricks = block.reshape(*self.counts, self.channels, *self.sides[:2], -1)
         bricks, image = bricks.transpose(3, 0, 4, 1, 5, 2, 6), image.reshape(*image.shape[:3], -1)
         *across, along = (
             list(pieces) for pieces in map(_pieces, start, (*image.shape[1:3], image.shape[3] // size), self.sides)
@@ -63,29 +59,11 @@ class Bricks:
             rows = image[..., z.window.start * size : z.window.stop * size].view(row)
             for x, y in itertools.product(*across):
                 stored = stored_rows[:, x.bricks, x.inside, y.bricks, y.inside]
-                yield stored, rows[:, x.window, y.window].reshape(stored.shape, copy=False)
-
-    def cut(self, image: Array) -> Array:
-        """`image` is bytes of shape (channels, x, y, z, item size)."""
-        block = np.zeros(self.nbytes, np.uint8)
-        for stored, part in self._pairs(block, (0, 0, 0), image):
-            stored[...] = part
-        bricks = block[self.table_bytes :].reshape(self.count, -1)
-        block[: self.table_bytes].view(_CHECKSUM)[:] = [xxhash.xxh3_64_intdigest(brick.data) for brick in bricks]
-        return block
-
-    def read(self, block: Array, start: Sequence[int], into: Array) -> None:
-        for stored, part in self._pairs(block, start, into):
-            part[...] = stored
+                rows[:, x.window, y.window].reshape(stored.shape, copy=False)[...] = stored
 
     def under(self, start: Sequence[int], size: Sequence[int]) -> Array:
-        """The numbers of the bricks that a box touches, as (columns, bricks that follow one another)."""
+        """The numbers of the bricks that a box touches, in rising order."""
         x, y, z = (
             np.arange(a // side, (a + n - 1) // side + 1) for a, n, side in zip(start, size, self.sides, strict=True)
         )
-        return np.asarray((x[:, None] * self.counts[1] + y).reshape(-1, 1) * self.counts[2] + z)
-
-    def are_sound(self, block: Array, numbers: Array) -> bool:
-        checksums: list[int] = block[: self.table_bytes].view(_CHECKSUM)[numbers].tolist()
-        bricks = block[self.table_bytes :].reshape(self.count, -1)
-        return checksums == [xxhash.xxh3_64_intdigest(bricks[number].data) for number in numbers.tolist()]
+        return np.asarray((x[:, None] * self.counts[1] + y).reshape(-1, 1) * self.counts[2] + z).ravel()
