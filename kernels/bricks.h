@@ -62,33 +62,41 @@ BOTH Eight shuffled(Eight first, Eight second, Eight order) {
 }
 #endif
 
-// A source in the packed form. `directory` is in bytes from `data`, and a brick's offset counts in `unit` bytes.
+// A source in the packed form, read from `origin` on. `directory` is in bytes from `data`, and offsets count in `unit`s.
 // Places in the palette are clamped, so that a code which no writer would give still reads inside the image.
 template <class Kinds, class Data, class Grid> struct Bricks {
   Data data;
   u32 directory, unit, last_in_palette;
-  int kind;
+  int kind, origin[3];
   Grid grid;
 
   BOTH Brick entry(const char* image, u32 number) const { return Brick::from(fetch((const u64*)(image + directory) + number)); }
 
+  // Lane i's brick, and its voxel's number there. On a GPU, the lanes beyond the line repeat one at its end.
+  template <bool AlongZ> BOTH u32 locate(int plane, const Line& line, int i, u32& voxel) const {
+    int lane = ON_GPU ? clamped(i, line.lo, line.hi - 1) : i, at[3], which[3];
+    UNROLL for (int d = 0; d < 3; d++) {
+      at[d] = (d == 2) == AlongZ ? line.position(d, lane) : line.at[d];
+      which[d] = at[d] >> grid.shifts[d];
+    }
+    u32 row = grid.within(0, at[0]) * grid.side(1, which[1]) + grid.within(1, at[1]);
+    voxel = row * grid.side(2, which[2]) + grid.within(2, at[2]);
+    return grid.number(plane, which[0], which[1], which[2]);
+  }
+
   // A GPU reads every line this way, and the host those that run across z. The loads come in rounds, so that the lanes
-  // wait for memory together. Lanes beyond the line repeat one at its end.
+  // wait for memory together. A GPU's run is too short to touch a third brick.
   template <bool AlongZ> BOTH void keys_by_lane(const char* image, int plane, const Line& line, int* keys) const {
     Brick bricks[RUN];
-    u32 voxels[RUN], all_bits = 0;
-    LANES(i, line) {
-      int lane = ON_GPU ? clamped(i, line.lo, line.hi - 1) : i, at[3], which[3];
-      UNROLL for (int d = 0; d < 3; d++) {
-        at[d] = (d == 2) == AlongZ ? line.position(d, lane) : line.at[d];
-        which[d] = at[d] >> grid.shifts[d];
-      }
-      bricks[i] = entry(image, grid.number(plane, which[0], which[1], which[2]));
-      u32 row = grid.within(0, at[0]) * grid.side(1, which[1]) + grid.within(1, at[1]);
-      voxels[i] = row * grid.side(2, which[2]) + grid.within(2, at[2]);
-      keys[i] = bricks[i].base, all_bits |= bricks[i].bits;
-    }
-    Brick any = {0, all_bits};
+    u32 numbers[RUN], voxels[RUN];
+    LANES(i, line) numbers[i] = locate<AlongZ>(plane, line, i, voxels[i]);
+    Brick any = {0, 0};
+    if constexpr (ON_GPU) {
+      Brick first = entry(image, numbers[0]), last = entry(image, numbers[RUN - 1]);
+      LANES(i, line) bricks[i] = i < RUN - 1 && numbers[i] == numbers[0] ? first : last;
+      any.bits = first.bits | last.bits;
+    } else LANES(i, line) any.bits |= (bricks[i] = entry(image, numbers[i])).bits;
+    LANES(i, line) keys[i] = bricks[i].base;
     if (!any.width()) return;
     LANES(i, line) {
       u32 bit = voxels[i] * bricks[i].width();
@@ -139,7 +147,8 @@ template <class Kinds, class Data, class Grid> struct Bricks {
   }
 #endif
 
-  template <class V> BOTH void read(Bases bases, const Line& line, V* __restrict__ v) const {
+  template <class V> BOTH void read(Bases bases, Line line, V* __restrict__ v) const {
+    UNROLL for (int d = 0; d < 3; d++) line.at[d] += origin[d];
     const char* image = opaque(data.template as<const char>(bases));
     Kinds::pick(kind, [&](auto format) {
       typedef decltype(format) Format;

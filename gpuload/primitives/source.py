@@ -158,9 +158,10 @@ class Source:
             "last_in_palette": np.maximum(packing.palette - 1, 0),
         }
         numbers = {name: u32(values) for name, values in layout.items()}
-        bricks = _remapped(
-            Struct("Bricks", kinds, data=self.data, **numbers, kind=kind, grid=packing.grid()), self.view
-        )
+        origin = i32(self.view.origin)
+        bricks = Struct("Bricks", kinds, data=self.data, **numbers, kind=kind, origin=origin, grid=packing.grid())
+        if self.view.matrix is not None:
+            bricks = _remapped(bricks, View(matrix=self.view.matrix))
         if self.packed.all():
             return bricks
         return Struct("Choice", on=i32(self.packed), chosen=bricks, otherwise=replace(self, packed=None).struct())

@@ -151,6 +151,12 @@ class _PackedImage(StoredImage):
         into[palette_bytes : palette_bytes + directory.nbytes] = directory.view(np.uint8)
 
 
+def is_all_packed(entries: Entries) -> bool:
+    """Whether every image on disk is packed. A sample of format 1 is not, though its crop index may be."""
+    is_packed = entries.cells[entries.stored.astype(bool), PACKED_BYTES] > 0
+    return bool(len(is_packed) and is_packed.all())
+
+
 def read_slab(entries: Entries, samples: Array, device: Device) -> Entries:
     """Brings packed samples of one structure from disk into one slab on the device, as they are."""
     is_image = entries.cells[:, :, PACKED_BYTES] > 0
