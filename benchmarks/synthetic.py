@@ -30,6 +30,11 @@ def mri_scans(count: int) -> list[dict]:
     return _scans("mri", count, _mri)
 
 
+def rough_mri_scans(count: int) -> list[dict]:
+    """As `mri_scans`, and as hard to pack as a real BraTS case: int16, 18% brain, 11 bits of spread in a brick."""
+    return _scans("rough_mri", count, _rough_mri)
+
+
 def head_scans(count: int) -> list[dict]:
     """One MR channel of 120 x 120 x 80, with one labelled structure."""
     return _scans("head", count, _head)
@@ -93,6 +98,16 @@ def _mri(number: int, random: np.random.Generator):
     image = np.zeros((*shape, 4), np.float32)
     image[brain] = random.normal((400, 600, 650, 450), 50, (brain.sum(), 4)).round() + 100.0 * label[brain, None]
     return image, label, np.eye(4)
+
+
+def _rough_mri(number: int, random: np.random.Generator):
+    _, label, affine = _mri(number, random)
+    brain = _distance(label.shape, (120, 120, 77), (70, 85, 65)) < 1
+    shading = 1 + 0.15 * np.sin(np.nonzero(brain)[0] / 25 + number)[:, None]
+    tissue = np.array([1500, 1800, 4000, 1600]) * shading + 500.0 * label[brain, None]
+    image = np.zeros((*label.shape, 4), np.int16)
+    image[brain] = random.normal(tissue, 230).clip(1)
+    return image, label, affine
 
 
 def _head(number: int, random: np.random.Generator):
