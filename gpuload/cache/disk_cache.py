@@ -13,6 +13,7 @@ import torch
 
 from gpuload.cache.builder import SLAB_BYTES, Builder
 from gpuload.cache.disk.blob import Damaged
+from gpuload.cache.disk.images import is_all_packed, read_slab
 from gpuload.cache.disk.keys import Recipe
 from gpuload.cache.disk.tier import DiskTier
 from gpuload.cache.entries import Entries, Tier
@@ -122,7 +123,10 @@ class DiskCache:
             builder.check(entries, samples)
             return fetched.add(entries, False, samples)
         with builder.turn(int(entries.plain_bytes.sum())):
-            slabs = builder.copied(entries, samples, () if has_index else builder.split.indexers)
+            if has_index and self._memory.packs and is_all_packed(entries):
+                slabs = [read_slab(entries, samples, builder.setting.device)]
+            else:
+                slabs = builder.copied(entries, samples, () if has_index else builder.split.indexers)
             if not has_index:
                 self.disk.save(None, slabs, entries.structures[0].keys, set())
             builder.setting.device.synchronize_stream()
