@@ -126,6 +126,8 @@ def _derived(parts: list[Any]) -> dict[str, Any]:
             found |= dict.fromkeys(("roi_center", "roi_size", "roi_start", "roi_end"))
         elif isinstance(part, T.Affine):
             found["normalized"] = not part.norm_coord
+        elif isinstance(part, T.RandSmoothDeform) and part is parts[0]:
+            found["field_mode"] = part.sfield.mode
         elif isinstance(part, T.RandShiftIntensity):
             found["safe"] = part._shifter.safe
     return found

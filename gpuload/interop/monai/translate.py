@@ -11,7 +11,7 @@ import torch
 from monai.transforms.traits import MultiSampleTrait, RandomizableTrait, ReduceTrait
 
 from gpuload import transforms as T
-from gpuload.interop.monai import meta_dicts, readers
+from gpuload.interop.monai import lazy, meta_dicts, readers
 from gpuload.interop.monai.arguments import (
     arguments_of,
     defaults_of,
@@ -35,10 +35,13 @@ _MOVE_TO_DEVICE = (M.EnsureType, M.EnsureTyped, M.ToDevice, M.ToDeviced, M.ToTen
 _NEED_USUAL_CONVENTIONS = (M.EnsureChannelFirst, M.EnsureChannelFirstd, M.Orientation, M.Orientationd)
 
 
-def entries_of(transform: Any) -> tuple[Any, ...]:
-    """The steps of a Compose that does no more than run them in turn. Anything else is one step."""
+def entries_of(transform: Any, is_cached: bool = False) -> tuple[Any, ...]:
+    """The steps of a Compose that does no more than run them in turn. Anything else is one step.
+
+    Lazy steps that end in one resample are one step too. Where the dataset `is_cached`, its cache ends such a run.
+    """
     if type(transform) is M.Compose and not _special_option(transform):
-        return tuple(transform.transforms)
+        return lazy.in_runs(transform, cached_by_monai(transform.transforms) if is_cached else None)
     return () if transform is None else (transform,)
 
 
@@ -48,8 +51,8 @@ def _special_option(compose: Any) -> str | None:
         if getattr(compose, name) != usual:
             return f"it is given {name}={getattr(compose, name)!r}"
     inside = list(all_in(compose))
-    if compose.lazy or (compose.lazy is None and any(getattr(entry, "lazy", False) for entry in inside)):
-        return "MONAI's lazy resampling gives other values than gpuload's"
+    if compose.lazy is not False and any(isinstance(entry, M.ApplyPendingd) for entry in inside):
+        return "it resamples some of its lazy keys before the others"
     return "it holds a step that joins crops" if any(isinstance(entry, ReduceTrait) for entry in inside) else None
 
 
@@ -65,7 +68,7 @@ def gives_crops(transform: Any) -> bool:
 
 def cached_by_monai(entries: Sequence[Any]) -> int:
     """How many of the first steps its caching datasets would store the result of."""
-    stops = (isinstance(entry, RandomizableTrait) or not isinstance(entry, M.Transform) for entry in entries)
+    stops = (lazy.is_random(entry) or not isinstance(entry, M.Transform) for entry in entries)
     return next((index for index, stop in enumerate(stops) if stop), len(entries))
 
 
@@ -133,6 +136,8 @@ class _Translator:
 
     def _translated(self, entry: Any) -> Transform:
         kind = type(entry)
+        if isinstance(entry, lazy.LazyRun):
+            return lazy.translated_run(entry, self._translated)
         if isinstance(entry, Marked) or not is_monai_class(kind):
             raise Unsupported("your own step, called once for each sample")
         if isinstance(entry, M.Compose):
@@ -182,6 +187,8 @@ class _Translator:
     def _composed(self, compose: Any) -> Transform:
         if reason := _special_option(compose):
             raise Unsupported(reason)
+        if any(isinstance(entry, lazy.LazyRun) for entry in lazy.in_runs(compose)):
+            raise Unsupported("it is lazy, and inside another Compose or a choice")
         steps = [self.step(entry) for entry in compose.transforms]
         if type(compose) is M.Compose:
             return T.Compose(steps)

@@ -140,7 +140,7 @@ def changed_inside():
         (M.LoadImaged("dicom"), "MONAI's own reader"),
         (M.AsDiscreted("class", to_onehot=3), "no image"),
         (M.OneOf([M.RandFlipd("a"), RandFlipd("a")]), "holds RandFlipd"),
-        (M.Compose([M.RandFlipd("a")], lazy=True), "lazy"),
+        (M.Compose([M.Rotated("a", 1.0, align_corners=True)], lazy=True), "lazy"),
         (M.Compose([M.RandFlipd("a")], map_items=False), "map_items"),
     ],
 )
