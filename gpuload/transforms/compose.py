@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from gpuload.core.draws import Draws
+from gpuload.primitives.branching import BranchIndexes, lower_branches
 from gpuload.primitives.items import Key, Sample
-from gpuload.primitives.steps import Placed, keys_written, label_keys_of, lower, run_samples
+from gpuload.primitives.steps import Placed, Step, keys_written, label_keys_of, lower, run_samples
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Setting
@@ -120,8 +121,15 @@ class _Branching(Compose):
 
     @property
     def lowers(self) -> bool:
-        fusible = all(s.lowers and s.takes_mask and s.preparation() is None for _, s, _ in self._inner())
+        fusible = all(s.lowers and s.preparation() is None for _, s, _ in self._inner())
         return fusible and (self.turns == 1 or self.turns * len(self.transforms) <= _MOST_FUSED_BRANCHES)
+
+    @property
+    def takes_mask(self) -> bool:
+        return all(step.takes_mask for _, step, _ in self._inner())
+
+    def index_step(self, written: frozenset[Key] | None) -> Step | None:
+        return BranchIndexes.of([steps for turn, _, steps in self._branches() if turn == 0], written)
 
     @property
     def fallback(self) -> str | None:
@@ -138,11 +146,17 @@ class _Branching(Compose):
         return any(step.may_remove_nan() for _, step, _ in self._inner())
 
     def lower(self, trace: Trace) -> None:
-        scope = trace.scope
-        chosen = self.choose(Draws(scope.rows.sample_seeds, scope.position))
-        for turn, index, steps in self._branches(scope.position, scope.lazy):
-            with scope.only(chosen[turn] == index):
-                lower(trace, steps)
+        scope, position = trace.scope, trace.scope.position
+        branches = self._branches(position, scope.lazy)
+        if self.takes_mask:
+            chosen = self.choose(Draws(scope.rows.sample_seeds, position))
+            for turn, index, steps in branches:
+                with scope.only(chosen[turn] == index):
+                    lower(trace, steps)
+            return
+        for turn in range(self.turns):  # a turn may add rows
+            chosen = self.choose(Draws(trace.scope.rows.sample_seeds, position))[turn]
+            lower_branches(trace, chosen, [steps for own, _, steps in branches if own == turn], (*position, turn))
 
     def run(self, samples: list[Sample], placed: Placed, setting: Setting) -> list[Sample]:
         for turn, index, steps in self._branches(placed.position, placed.lazy):
