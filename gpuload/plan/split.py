@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 from gpuload.primitives.items import Key
-from gpuload.primitives.steps import Placed, keys_written, label_keys_of, segments
+from gpuload.primitives.steps import Placed, Step, keys_written, label_keys_of, segments
+from gpuload.primitives.volume import Setting
 from gpuload.transforms.compose import Compose
+from gpuload.transforms.fusing import Functions, Fused
 from gpuload.transforms.own import OwnStep
 
 
@@ -26,10 +29,15 @@ class Split:
     planned: list[Placed]
     rest: list[Placed]
     closing: list[Placed]
+    # The user's functions, once it has been decided which of them run as kernels.
+    functions: Functions | None = None
 
     @classmethod
     def of(cls, recipe: Compose) -> Split:
-        steps = recipe.placed()
+        return cls._of_steps(recipe.placed())
+
+    @classmethod
+    def _of_steps(cls, steps: list[Placed], functions: Functions | None = None) -> Split:
         head = list(takewhile(lambda placed: placed.step.is_cacheable, steps))
         tail, closing = steps[len(head) :], list[Placed]()
         while tail and isinstance(last := tail[-1].step, OwnStep) and last.is_batched:
@@ -41,7 +49,51 @@ class Split:
             for i, placed in enumerate(planned)
             if (indexer := placed.step.index_step(keys_written(planned[:i]))) is not None
         ]
-        return cls(head, indexers, planned, tail[len(planned) :], closing)
+        return cls(head, indexers, planned, tail[len(planned) :], closing, functions)
+
+    @cached_property
+    def has_unread_functions(self) -> bool:
+        return self.functions is None and bool(Functions(self.steps))
+
+    def fused(self, data: Sequence[Any], setting: Setting, earlier: Split | None = None) -> Split:
+        """Cuts again, with those of the user's functions as kernels that can be. That builds one sample."""
+        functions = Functions(self.steps, earlier.functions if earlier else None)
+        functions.read(data, setting)
+        return self._of_steps(functions.steps(), functions)
+
+    def unfused(self) -> Split:
+        return self if self.functions is None else self._of_steps(self.functions.original)
+
+    def recut(self) -> Split:
+        """Returns itself, unless a function has since left the cache or gone back to Python."""
+        return self._of_steps(self.functions.steps(), self.functions) if self.functions and self.is_outdated else self
+
+    @cached_property
+    def _fused(self) -> list[Fused]:
+        return [step for _, step, _ in self.steps if isinstance(step, Fused)]
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(step.is_outdated for step in self._fused)
+
+    @cached_property
+    def changing(self) -> list[Step]:
+        """The steps that read variables of the user's."""
+        return [step for _, step, _ in self.steps if step.may_change]
+
+    def state(self) -> list[object]:
+        return [step.state() for step in self.changing]
+
+    def caches_like(self, other: Split) -> bool:
+        """Whether two cuts of one recipe need the same of the cache."""
+        mine, theirs = (
+            (
+                [(at, type(step)) for at, step, _ in one.head + one.indexers],
+                bool(one.head or one.planned or not one.tail),
+            )
+            for one in (self, other)
+        )
+        return mine == theirs
 
     @property
     def tail(self) -> list[Placed]:
