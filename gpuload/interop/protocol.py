@@ -70,6 +70,12 @@ class Contents:
     regroup: Regroup | None = None
     # Whether `regroup` takes lists of finished items, and not collated batches.
     regroups_items: bool = False
+    # It `has_workers` of its own, and `read` makes one of those batches with its own code.
+    has_workers: bool = False
+    read: Callable[[list[int]], Any] | None = None
+
+    # Items that are no plain tensors have one `form`, whatever `meta` says.
+    form: BatchForm | None = None
 
     def take(self, indices: Sequence[int]) -> Contents:
         """Returns the contents of a Subset."""

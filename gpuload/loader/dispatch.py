@@ -19,7 +19,7 @@ from gpuload.core.sizes import Budget
 from gpuload.interop.adapters import adapter_for, adapters, batch_form, holds_random_steps
 from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.datasets import contents_of, reads_items_as
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.origins import Uncacheable, Unsupported
 from gpuload.interop.own_datasets import require_repeatable, up_to_transform
 from gpuload.interop.protocol import Adapter, Contents
 from gpuload.interop.recipes import translation_of
@@ -114,11 +114,11 @@ class Dispatcher:
         try:
             return self._of_foreign(dataset)
         except Unsupported as error:
-            reason = str(error)
+            reason, advice = str(error), "" if isinstance(error, Uncacheable) else _CACHE_TRUE
         if isinstance(dataset, IterableDataset):
             require(not options.cache, "cache=True needs a map-style dataset")
             return original.passed_through(reason)
-        return self._of_items(dataset, reason) if options.cache else original.passed_through(reason, _CACHE_TRUE)
+        return self._of_items(dataset, reason) if options.cache else original.passed_through(reason, advice)
 
     def _of_foreign(self, dataset: Any) -> Fetcher | PassedThrough:
         try:
@@ -227,14 +227,15 @@ class Dispatcher:
         repeated = [
             placed for placed in (split.steps if cached < len(data) else split.tail) if placed.position[0] < own
         ]
-        if not options.cache and (why := self._reason_to_keep_workers(split, repeated, start is contents)):
+        if not options.cache and (why := self._reason_to_keep_workers(split, repeated, start, contents)):
             return why
         held = next((item for item in contents.filled or () if item is not None), None)
         if held is not None:
             options = self._beside_a_filled_cache(held, options)
         if split.tail and split.tail[0].position[0] < own and (advice := _how_to_cache(split.tail[0].step)):
             log.warning("gpuload: %s ends caching. %s.", split.tail[0].step.name, advice)
-        delivery = self._delivery(collate, batch_form(options.meta, split.steps, adapter), split.tail, adapter)
+        form = contents.form or batch_form(options.meta, split.steps, adapter)
+        delivery = self._delivery(collate, form, split.tail, adapter)
         self._contents.append(contents)
         self._splits.append(split)
         if not isinstance(data, list):
@@ -245,15 +246,17 @@ class Dispatcher:
             fetcher.files = FileWatch(kept.data, split, contents.kept)
         return fetcher
 
-    def _reason_to_keep_workers(self, split: Split, repeated: list[Placed], is_whole: bool) -> PassedThrough | None:
+    def _reason_to_keep_workers(
+        self, split: Split, repeated: list[Placed], start: Contents, contents: Contents
+    ) -> PassedThrough | None:
         """`repeated` are the original's steps that would run in every epoch."""
         original, python = self._original, [step for _, step, _ in repeated if step.fallback]
         fallbacks = [f"{step.name}: {step.fallback}" for _, step, _ in split.steps if step.fallback]
         advice = next(filter(None, map(_how_to_cache, python[:1])), "")
-        if python and is_whole and len(python) == len(split.steps):
+        if python and start is contents and len(python) == len(split.steps):
             return original.passed_through("all of its steps run in Python", advice, fallbacks)
         names = [step.name for step in python] + ["collate_fn"] * _is_your_own(original.loader.collate_fn)
-        if not (names and original.has_workers):
+        if not (names and (original.has_workers or contents.has_workers)):
             return None
         reason = f"its workers run {', '.join(dict.fromkeys(names))} in Python in every epoch"
         cure = "To run that in the loop and cache the rest, pass cache=True"

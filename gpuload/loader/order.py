@@ -163,7 +163,10 @@ class Order:
             return Pass(schedule, start, start + schedule.length, min(done, schedule.length), stream, draws)
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         lookahead = None if is_inert(sampler) else _torch_lookahead(loader)
-        batches, lookahead = given or (opened or self._batches(loader, order), lookahead)
+        if given is None:
+            batches = opened or self._batches(loader, order)
+        else:
+            batches, lookahead = self._with_own_generator(given[0], order), given[1]
         batched = SamplerSchedule(np.arange(size), seed_of(draws), draws.epoch, batches, lookahead)
         return Pass(
             batched, 0, None, 0 if given and size else done, stream, draws, given is None and reads_a_part(sampler)
@@ -189,10 +192,16 @@ class Order:
         )
 
     def _batches(self, loader: Any, order: Stream | None) -> Iterable[Any]:
-        batches, is_plain = loader.batch_sampler, type(loader.batch_sampler) is BatchSampler
-        sampler = batches.sampler if is_plain else loader.sampler
-        if order is not None and (is_plain or batches is None) and self._would_seed(sampler):
-            sampler = copy.copy(sampler)
-            sampler.generator = _generator(order, _SAMPLER)
-            batches = BatchSampler(sampler, batches.batch_size, batches.drop_last) if is_plain else None
-        return ([detached(index)] for index in sampler) if batches is None else batches
+        if loader.batch_sampler is None:
+            return ([detached(index)] for index in self._with_own_generator(loader.sampler, order))
+        return self._with_own_generator(loader.batch_sampler, order)
+
+    def _with_own_generator(self, sampler: Any, order: Stream | None) -> Iterable[Any]:
+        """Returns a copy that draws from `order`, of a sampler or a batch sampler that would use torch's generator."""
+        is_batched = type(sampler) is BatchSampler
+        inner = sampler.sampler if is_batched else sampler
+        if order is None or not self._would_seed(inner):
+            return sampler  # type: ignore[no-any-return]
+        inner = copy.copy(inner)
+        inner.generator = _generator(order, _SAMPLER)
+        return BatchSampler(inner, sampler.batch_size, sampler.drop_last) if is_batched else inner

@@ -172,14 +172,20 @@ class Pipeline:
     def may_use_original(self) -> bool:
         """Whether the dataset has code of its own that can make any batch."""
         decision = self._decision or self._decide()
-        return bool(decision.contents) and not decision.native and self.regrouped is None
+        can_read = self.regrouped is None or (self.regrouped.read is not None and self.options.transform is None)
+        return bool(decision.contents) and not decision.native and can_read
 
     def original_batch(self, indices: list[int], seeds: list[int], refusal: DataError) -> Any:
         """Makes a batch with the dataset's own code, after gpuload has refused one of its samples."""
         reference, options = self.reference, self.options
+        read = None if self.regrouped is None else self.regrouped.read
         try:
-            items = fetch(self.dataset, indices) if self.original.is_batched else [self.dataset[indices[0]]]
-            batch = None if options.transform else reference.collate_fn(items if self.original.is_batched else items[0])
+            if read is not None:
+                batch = read(indices)
+            else:
+                items = fetch(self.dataset, indices) if self.original.is_batched else [self.dataset[indices[0]]]
+                given = items if self.original.is_batched else items[0]
+                batch = None if options.transform else reference.collate_fn(given)
         except Exception as error:
             error.add_note(f"gpuload says: {refusal}")
             raise

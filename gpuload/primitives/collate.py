@@ -87,6 +87,10 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], Any], skips: Call
     """
     if isinstance(batch, torch.Tensor):
         return function(batch)
+    if type(batch).__module__ == "torchio.data.batch":  # The batches of TorchIO 2 hold their tensors in attributes.
+        twin = copy.copy(batch)
+        vars(twin).update(map_tensors(vars(batch), function, skips))
+        return twin
     if not isinstance(batch, list | tuple | MutableMapping):
         return batch
     values = unpacked(batch)[1]
