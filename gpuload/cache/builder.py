@@ -27,6 +27,7 @@ from gpuload.primitives.label_shapes import warn_of_label_shapes
 from gpuload.primitives.program import NeedsReadBack, Note, Program
 from gpuload.primitives.steps import (
     Placed,
+    StepChanged,
     borrowed,
     keys_written,
     label_keys_of,
@@ -173,7 +174,7 @@ class Builder:
     def check(self, entries: Entries, samples: Array) -> None:
         """So that a sample which the tail cannot take is refused now, and not hours into training."""
         if not self._checked[samples].all():
-            with suppress(NeedsReadBack, Diverges):
+            with suppress(NeedsReadBack, Diverges, StepChanged):
                 trace = self.dry_run(entries, samples)
                 if not self.split.rest:
                     warn_of_label_shapes(trace)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ from gpuload.plan import Split
 from gpuload.plan.report import DryRun
 from gpuload.primitives.output import Output
 from gpuload.primitives.program import NeedsReadBack, Note
+from gpuload.primitives.steps import StepChanged
+
+T = TypeVar("T")
 
 _UNCHANGED: Any = object()
 
@@ -120,7 +123,32 @@ class Cache:
         return bool(getattr(device, "is_gpu", str(device).partition(":")[0] != "cpu"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tiers": None}
+        return vars(self) | {"_tiers": None, "split": self.split.unfused()}
+
+    def follow_functions(self) -> None:
+        """Fuses the user's functions at first use, and cuts the recipe again when one of them has changed."""
+        # A worker process would read them anew in every epoch.
+        if self.split.has_unread_functions and torch.utils.data.get_worker_info() is None:
+            self.take_split(self.split.fused(self.data, setting_for(self.data, self.split, self.options)))
+        if self.split.functions is not None:
+            self.split.functions.data = self.data
+            self.split.state()
+            self.take_split(self.split.recut())
+
+    def take_split(self, split: Split) -> None:
+        """Takes another cut of the same recipe. What is cached stays, if that has the same head."""
+        if split is not self.split and not split.caches_like(self.split):
+            self.clear()
+        self.split = split
+
+    def settled(self, work: Callable[[], T]) -> T:
+        """Does `work` on the recipe as it stands, and again whenever a step turns out to need another look."""
+        while True:
+            self.follow_functions()
+            try:
+                return work()
+            except StepChanged as change:
+                change.settle()
 
     @property
     def skipped(self) -> dict[int, DataError]:
@@ -130,7 +158,7 @@ class Cache:
     def fill(self) -> None:
         """Builds samples now, until all are cached or the budgets are full."""
         for part in self.parts:
-            fill(part.tiers, np.arange(len(part.data)), thorough=True)
+            part.settled(lambda part=part: fill(part.tiers, np.arange(len(part.data)), thorough=True))  # type: ignore[misc]
 
     def set_budget(self, vram: Size | None = _UNCHANGED, host: Size | None = _UNCHANGED) -> None:
         """Moves samples between tiers at once; the batches stay the same. None is the default budget."""
@@ -228,6 +256,13 @@ class Cache:
 
     def dry_run(self, split: Split, meta: bool) -> DryRun:
         """Takes one sample through `split`. That leaves no trace in the cache, and does not yet choose its device."""
+        while True:
+            try:
+                return self._dry_run(split.recut(), meta)
+            except StepChanged as change:
+                change.settle()
+
+    def _dry_run(self, split: Split, meta: bool) -> DryRun:
         setting = setting_for(self.data, split, self.options) if self._tiers is None else self._tiers.setting
         builder = Builder(self.data, split, setting, self.options)
         head_notes: list[Note] = []
