@@ -127,6 +127,8 @@ def imported(scope: Scope, key: Key, values: Array, known: Sequence[Known | None
         source = _source(arrays, dtype, scope.setting.device.place)
         rows = zip(values, arrays, known, names, strict=True)
         history = Start([k.meta if k else meta_of(value, voxels.shape[1:], name) for value, voxels, k, name in rows])
+    if not scope.setting.is_strict and known[0] is None and getattr(values[0], "is_cuda", False):
+        deliver = str(values[0].device)  # under `wrap`, the script's own Python must find it where the script put it
     may_have_nan = any(k and k.traits.may_have_nan for k in known)
     traits = Traits(dtype, channels, ndim, layout, deliver, tracked, may_have_nan, loaded_as)
     volume = Volume(scope, source, traits, source.extent, history, key, fastest_axis(source.extent, source.strides[1:]))
