@@ -132,6 +132,9 @@ def _paths_by(table: _Table, pattern: str, ids: dict[str, list[Any]]) -> list[st
         if examined < _MISSING_FILES_EXAMINED and any(map(str.isdecimal, values)) and not os.path.exists(path):
             _refuse_lost_zeros(parts, values, table.base, place)
             examined += 1
+    numbered = [any(map(str.isdecimal, "".join(values))) for values in zip(*fields, strict=True)]
+    if numbered[1:] and all(numbered[:-1]) and not numbered[-1] and not os.path.exists(paths[-1]):
+        raise DataError(f"{table.places[-1]}: {fields[0][-1]!r:.60} is no id like the others. Remove a row of totals")
     return paths
 
 

@@ -184,6 +184,7 @@ def test_ids_that_a_spreadsheet_changed(tmp_path):
         ("0,1,", "0,,", "line 3: the column 'mass' has no value"),
         ("0,1,", "0,yes,", "line 3: 'yes' in the column 'mass'"),
         ("Patient ID", "Patient", "no column named patient id.*Patient, Edema"),
+        ("35\n", "35\nTotal,1,1,96\n", "line 4: 'Total' is no id"),
         ("Mass", "Nodule", "no column named 'mass'"),
     ],
 )
