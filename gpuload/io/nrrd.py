@@ -24,9 +24,17 @@ _ENCODINGS: dict[str, Encoding] = {"raw": "raw", "gz": "gzip", "gzip": "gzip", "
 _SPATIAL_KINDS = {"domain", "space", "???", "none"}
 
 
-def decode(path: str, options: ReadOptions) -> StoredImage:
+def read_stored(path: str) -> tuple[dict[str, Any], NDArray[Any]]:
+    """pynrrd's header, and the voxels with all of the file's axes."""
     header, header_size = _read_header(path)
-    stored = _voxels(header, header_size, path)
+    return header, _voxels(header, header_size, path)
+
+
+def decode(path: str, options: ReadOptions) -> StoredImage:
+    return as_image(*read_stored(path))
+
+
+def as_image(header: dict[str, Any], stored: NDArray[Any]) -> StoredImage:
     spatial = _spatial_axes(header)
     others = [axis for axis in range(stored.ndim) if axis not in spatial]
     shape = [stored.shape[axis] for axis in spatial]

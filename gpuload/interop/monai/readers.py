@@ -15,24 +15,39 @@ import numpy as np
 import torch
 
 from gpuload.core.dtypes import as_dtype
-from gpuload.core.errors import DamagedFileError, DataError
+from gpuload.core.errors import DamagedFileError, DataError, SetupError
 from gpuload.core.image import StoredImage
 from gpuload.interop.monai import decoding
 from gpuload.interop.origins import Unsupported
 from gpuload.io import nifti, pictures
 from gpuload.io.faults import faults_of
-from gpuload.io.formats import format_of, image_suffix
+from gpuload.io.formats import format_of, image_suffix, is_dicom_file
 from gpuload.io.geometry import is_invertible
 from gpuload.io.reading import joined_channels
 from gpuload.transforms.arguments import as_tuple
 from gpuload.transforms.utility.loading import Decoder
+
+
+def _decode_dicom(reader: Any, path: str) -> list[StoredImage]:
+    from gpuload.interop.monai.dicom_decoding import as_itk_reader, as_pydicom_reader  # they need pydicom
+
+    return (as_itk_reader if type(reader) is monai.data.ITKReader else as_pydicom_reader)(reader, path)
+
 
 # For each of MONAI's readers and each kind of file, the function that gives what the reader would.
 _DECODERS: dict[tuple[type, str], Callable[[Any, str], list[StoredImage]]] = {
     (monai.data.NibabelReader, ".nii"): decoding.as_nibabel_reader,
     (monai.data.PILReader, "pictures"): decoding.as_pil_reader,
     (monai.data.NumpyReader, "arrays"): decoding.as_numpy_reader,
+    (monai.data.NrrdReader, "nrrd"): decoding.as_nrrd_reader,
+    (monai.data.PydicomReader, "dicom"): _decode_dicom,
+    (monai.data.ITKReader, "dicom"): _decode_dicom,
+    (monai.data.ITKReader, "metaimage"): decoding.metaimage_as_itk_reader,
+    (monai.data.ITKReader, "nrrd"): decoding.nrrd_as_itk_reader,
+    (monai.data.ITKReader, ".nii"): decoding.nifti_as_itk_reader,
 }
+# These choose a type by rules of their own, and put the file's tags in the metadata, which gpuload does not carry.
+_WITH_TAGS = (monai.data.ITKReader, monai.data.PydicomReader, monai.data.NrrdReader)
 _SETTINGS_OBEYED = ("npz_keys", "allow_pickle")
 # MONAI gives these in a signed type that holds them.
 _WIDENED = {torch.uint16: np.int32, torch.uint32: np.int64, torch.uint64: np.int64}
@@ -41,7 +56,9 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def _kind_of(path: str) -> str:
-    return ".nii" if image_suffix(path).startswith(".nii") else format_of(path) or "dicom"
+    if name := format_of(path):
+        return ".nii" if image_suffix(path).startswith(".nii") else name
+    return "unknown" if os.path.isfile(path) and not is_dicom_file(path) else "dicom"
 
 
 @functools.cache
@@ -63,8 +80,8 @@ def _objection(reader: Any, path: str) -> str | None:
     return f"its {kind.__name__} is given {', '.join(changed)}" if changed else None
 
 
-def require_same_reading(loader: Any, values: Iterable[Any] | None) -> None:
-    """`values` are what `loader` will be given, or None if that is not known."""
+def require_same_reading(loader: Any, values: Iterable[Any] | None, has_own_steps: bool = True) -> None:
+    """`values` are what `loader` will be given, or None if that is not known. Own steps may read any metadata."""
     if values is None:
         raise Unsupported("its files are not named in the data list")
     if loader.dtype is not None and as_dtype(loader.dtype) in _WIDENED:
@@ -78,6 +95,8 @@ def require_same_reading(loader: Any, values: Iterable[Any] | None) -> None:
             raise Unsupported(objection)
         if not loader.image_only and type(reader) not in (monai.data.NibabelReader, monai.data.PILReader):
             raise Unsupported(f"only {type(reader).__name__} itself can fill its meta dict")
+        if has_own_steps and type(reader) in _WITH_TAGS:
+            raise Unsupported(f"MONAI's own reader, {type(reader).__name__}, keeps the tags for your own steps")
 
 
 class ScriptReaders(Decoder):
@@ -100,7 +119,7 @@ class ScriptReaders(Decoder):
             image = self._by_gpuload(reader, paths)
         except DamagedFileError:
             raise
-        except DataError:
+        except (DataError, SetupError):  # the script's reader needs none of gpuload's extras
             image = _by_script(reader, paths)
         with faults_of(paths[0]):
             return self._finished(image)
@@ -112,6 +131,7 @@ class ScriptReaders(Decoder):
                 os.stat(path)
                 if objection := _objection(reader, path):
                     raise DataError(objection)
+                decoding.require_plain(type(reader) not in _WITH_TAGS or self._dtype() == torch.float32)
                 images += _DECODERS[type(reader), _kind_of(path)](copy.copy(reader), path)
         first, *others = images
         if not others:
@@ -186,7 +206,7 @@ def _by_script(reader: Any, paths: Sequence[str]) -> StoredImage:
         raise DataError(f"the script's {type(reader).__name__} cannot read it ({error!s:.300})", paths[0]) from error
     given, channel_dim = np.asarray(meta.get("affine", np.eye(4)), np.float64), meta.get("original_channel_dim")
     with faults_of(paths[0]):
-        if meta.get("space", "RAS") != "RAS" or not np.array_equal(given, meta.get("original_affine", given), True):
+        if meta.get("space") == "LPS" or not np.array_equal(given, meta.get("original_affine", given), True):
             raise DataError("the script's reader places it by conventions of its own")
         if channel_dim is None or not (np.isnan(channel_dim) or channel_dim in (0, -1)):
             raise DataError(f"the script's reader puts its channels on the axis {channel_dim}")
