@@ -70,13 +70,13 @@ class _Joined(History):
         return affines
 
     def origin(self, row: int) -> Meta:
-        return self.histories[self.branch[row]].origin(self.rows[row])
+        return self.histories[int(self.branch[row])].origin(self.rows[row])
 
     def records(self, row: int) -> tuple[Record, ...]:
-        return self.histories[self.branch[row]].records(self.rows[row])
+        return self.histories[int(self.branch[row])].records(self.rows[row])
 
     def moves(self, row: int) -> tuple[History, list[tuple[Moved, int]]]:
-        return self.histories[self.branch[row]].moves(self.rows[row])
+        return self.histories[int(self.branch[row])].moves(self.rows[row])
 
 
 class _Unlike(Exception):

@@ -45,11 +45,11 @@ _PADDINGS = {
 _SCOPE = Hidden((), "scope before a lazy run")
 
 
-class LazyRun(M.Compose):
+class LazyRun(M.Compose):  # type: ignore[misc]
     """Steps of a Compose that end in one resample. Called, it runs them as the Compose would have."""
 
     def __init__(self, compose: Any, steps: Sequence[Any]) -> None:
-        vars(self).update(vars(compose), transforms=tuple(steps))  # Compose's own constructor would seed them anew
+        self.__dict__.update(vars(compose), transforms=tuple(steps))  # Compose's own constructor would seed them anew
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LazyRun) and (self.transforms, self.overrides) == (other.transforms, other.overrides)
