@@ -70,7 +70,7 @@ def _places(owner: Any, *names: str) -> tuple[Place, ...]:
         if type(value) is Subset:
             found += _places(value, "dataset", "indices")
         elif isinstance(value, M.Compose):
-            found += [(value, name) for name in ("transforms", "_lazy", "map_items", "unpack_items")]
+            found += [(value, name) for name in ("transforms", "_lazy", "overrides", "map_items", "unpack_items")]
     return tuple(found)
 
 
@@ -86,8 +86,8 @@ def _plain(dataset: Any) -> Contents:
 
 
 def _caching(dataset: Any) -> Contents:
-    data, steps = _listed(dataset.data), entries_of(dataset.transform)
-    if steps != tuple(dataset.transform.transforms):
+    data, steps = _listed(dataset.data), entries_of(dataset.transform, is_cached=True)
+    if steps == (dataset.transform,):
         raise Unsupported("its Compose has options or methods of its own")
     places, progress = _places(dataset, "data", "transform"), getattr(dataset, "progress", True)
     return Contents(data, {None: steps}, places=places, cached_steps=cached_by_monai(steps), progress=progress)
@@ -117,6 +117,8 @@ def _on_disk(dataset: Any) -> Contents:
     if dataset.cache_dir is None:
         return replace(found, cached_steps=0)
     if (count := getattr(dataset, "cache_n_trans", None)) is not None:
+        if found.recipes[None] != tuple(dataset.transform.transforms):
+            raise Unsupported("it caches a number of steps, and some are lazy")
         if count > found.cached_steps and any(isinstance(s, M.RandomizableTrait) for s in found.recipes[None][:count]):
             raise Unsupported("it stores the results of a random step")
         found = replace(found, cached_steps=count)
