@@ -18,7 +18,7 @@ from gpuload.primitives.steps import Placed, Step
 from gpuload.primitives.tags import tagged
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
-from gpuload.transforms.arguments import as_tuple, is_number, require
+from gpuload.transforms.arguments import as_tuple, for_planning, is_number, require
 from gpuload.transforms.direct import call, torch_seed
 from gpuload.transforms.targets import AlignedIndex, aligned, axes_of, is_label, is_number_or_vector
 
@@ -103,6 +103,7 @@ class ArrayTransform(Transform):
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
+        vars(self).update({name: for_planning(value) for name, value in vars(self).items()})
         if (dtype := getattr(self, "dtype", None)) is not None:
             as_dtype(dtype)
         chance = getattr(self, "prob", 1)
@@ -249,6 +250,7 @@ class DictForm(Transform):
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}. It takes {', '.join(self.__signature__.parameters)}") from None
         bound.apply_defaults()
+        bound.arguments.update({name: for_planning(value) for name, value in bound.arguments.items()})
         self.keys: tuple[Key, ...] = as_tuple(keys)
         self._arguments = {**bound.arguments, "keys": self.keys}
         is_distinct = self.may_repeat_keys or len(set(self.keys)) == len(self.keys)
