@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, IterableDataset, default_collate
 
@@ -48,18 +48,26 @@ _LISTS = "its sampler may give lists of indices, and batch_size is None. Pass su
 _CACHE_TRUE = "If its __getitem__ is pure apart from its transform, pass cache=True"
 
 
+class _Kept(NamedTuple):
+    """A cache that was made for a translation, the digest of what it `holds`, and the watch on its files."""
+
+    holds: str
+    cache: Cache
+    files: FileWatch
+
+
 @dataclass(frozen=True)
 class Decision:
     """`contents` describe the datasets that were translated into `splits`, and `native` are gpuload's own.
 
-    `caches` are those made for the translations, each under the digest of what it holds, for a later decision to keep.
+    A later decision may keep the `caches`.
     """
 
     fetcher: Fetcher
     contents: Sequence[Contents] = ()
     splits: Sequence[Split] = ()
     native: Sequence[Any] = ()
-    caches: Sequence[tuple[str, Cache]] = field(default=(), repr=False)
+    caches: Sequence[_Kept] = field(default=(), repr=False)
 
 
 @cache
@@ -90,7 +98,7 @@ class Dispatcher:
         self._contents: list[Contents] = []
         self._splits: list[Split] = []
         self._native: list[Any] = []
-        self._caches: list[tuple[str, Cache]] = []
+        self._caches: list[_Kept] = []
 
     def decide(self) -> Decision:
         fetcher = self._fetcher()
@@ -240,10 +248,10 @@ class Dispatcher:
         self._splits.append(split)
         if not isinstance(data, list):
             return ItemsFetcher(Cache(Items(data), split, options), delivery)
-        kept = self._cache([dict(item) if type(item) is dict else item for item in data], split, options)
-        fetcher = FusedFetcher(kept, delivery, split=split)
+        kept = self._cache([dict(item) if type(item) is dict else item for item in data], split, options, contents.kept)
+        fetcher = FusedFetcher(kept.cache, delivery, split=split)
         if cached and not options.cache and contents.folder is None and not all(contents.kept or [False]):
-            fetcher.files = FileWatch(kept.data, split, contents.kept)
+            fetcher.files = kept.files
         return fetcher
 
     def _reason_to_keep_workers(
@@ -271,22 +279,24 @@ class Dispatcher:
         )
         return replace(options, vram=Budget(0)) if is_in_vram else options
 
-    def _cache(self, data: list[Any], split: Split, options: Options) -> Cache:
+    def _cache(self, data: list[Any], split: Split, options: Options, in_original: list[bool] | None) -> _Kept:
         """A change to the tail keeps the whole cache, and another list keeps the samples that are in both."""
         indexers = [(placed.position, placed.step.arguments) for placed in split.indexers]  # type: ignore[attr-defined]
         is_packed = bool(split.head or split.planned or not split.tail)
         holds = digest((split.head, indexers, split.label_keys, is_packed, options.store))
-        held, earlier = self._earlier.pop(0) if self._earlier else (None, None)
-        if earlier is not None and held == holds:
-            if self._items_changed:
-                earlier.replace(data, capacity=options.capacity)
-            kept = earlier
-        elif earlier is not None:  # It keeps any budget that has been set since.
-            earlier.clear()
-            kept = Cache(data, split, replace(options, vram=earlier.options.vram, host=earlier.options.host))
+        earlier, files = self._earlier.pop(0) if self._earlier else None, FileWatch(data, split, in_original)
+        if earlier is None:
+            kept = _Kept(holds, Cache(data, split, options), files)
+        elif earlier.holds != holds:  # Any budget that has been set since stays.
+            earlier.cache.clear()
+            budgets = earlier.cache.options
+            kept = _Kept(holds, Cache(data, split, replace(options, vram=budgets.vram, host=budgets.host)), files)
+        elif self._items_changed:
+            earlier.cache.replace(data, capacity=options.capacity)
+            kept = earlier._replace(files=files)
         else:
-            kept = Cache(data, split, options)
-        self._caches.append((holds, kept))
+            kept = earlier
+        self._caches.append(kept)
         return kept
 
     def _of_items(self, dataset: Any, reason: str) -> Fetcher:
@@ -321,8 +331,8 @@ class Dispatcher:
             is_plain or options.transform is None,
             "transform= needs a loader that has a batch_size and iterates as torch's does",
         )
-        for _, earlier in self._earlier:
-            earlier.clear()
+        for earlier in self._earlier:
+            earlier.cache.clear()
         return PassThroughFetcher(why, original.takes_order, self.delivery_after_original(), options)
 
     def delivery_after_original(self) -> Delivery:

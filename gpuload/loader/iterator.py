@@ -16,19 +16,24 @@ from gpuload.loader.schedule import SamplerSchedule
 class PassIterator(Iterator[Any]):
     """The pass begins when its first batch is asked for, since trainers probe a loader and set its epoch late.
 
-    As with torch's iterator, the batch after one that raised can still be had. `batches`, with their `lookahead`, take
-    the place of the loader's samplers.
+    As with torch's iterator, the batch after one that raised can still be had. `batches`, with their `lookahead` and
+    `base_seed`, take the place of the loader's samplers.
     """
 
     _cursor: Cursor | None = None
 
     def __init__(
-        self, pipeline: Pipeline, loader: Any, batches: Iterable[Any] | None = None, lookahead: int | None = None
+        self,
+        pipeline: Pipeline,
+        loader: Any,
+        batches: Iterable[Any] | None = None,
+        lookahead: int | None = None,
+        base_seed: int | None = None,
     ) -> None:
         self._pipeline, self._loader, self._epochs = pipeline, loader, pipeline.epochs
         self._given = None if batches is None else (batches, lookahead)
         takes_order = pipeline.original.takes_order and batches is None
-        self._base_seed = pipeline.order.base_seed(loader) if batches is None else None
+        self._base_seed = pipeline.order.base_seed(loader) if batches is None else base_seed
         self._opened = pipeline.order.open_sampler(loader) if takes_order else None
         self._run: Pass | None = None
         self._number = 0

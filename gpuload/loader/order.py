@@ -36,8 +36,9 @@ def _generator(stream: Stream, purpose: int) -> torch.Generator:
 
 
 @lru_cache(maxsize=8)
-def _first_draw(seed: int) -> int:
-    return torch_seed(torch.Generator().manual_seed(seed))
+def _first_draws(seed: int) -> list[int]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch_seed(generator) for _ in range(2)]
 
 
 def _torch_lookahead(loader: Any) -> int:
@@ -99,7 +100,14 @@ class Order:
             generator, seed = sampler.generator, torch_seed(sampler.generator)
         self.epochs.offer_seed(seed)
         initial = (generator or torch.default_generator).initial_seed()
-        return seed if seed == _first_draw(initial) else None
+        return seed if seed == _first_draws(initial)[0] else None
+
+    def drawn_base_seed(self, loader: Any) -> int | None:
+        """Returns what `base_seed` would have, where an iterator of torch's has just drawn it."""
+        generator = loader.generator or torch.default_generator
+        first, second = _first_draws(generator.initial_seed())
+        is_fresh = torch_seed(generator.clone_state()) == second and not loader.persistent_workers
+        return first if self._follows_torch and is_fresh else None
 
     def _is_own(self, sampler: Any) -> bool:
         if not isinstance(sampler, OwnSampler):

@@ -59,6 +59,7 @@ class Pipeline:
         self._needs_init = self.is_native and not is_wrapped
         self._has_started = self._has_warned = False
         self._decision: Decision | None = None
+        self._items: ItemWatch | None = None
         self._seeds: SeedWatch | None = None
         self._decide()
 
@@ -68,6 +69,7 @@ class Pipeline:
     def _decide(self, items_changed: bool = False) -> Decision:
         if self._decision is not None:
             self._decision.fetcher.close()
+            items_changed = items_changed or (self._items is not None and self._items.has_changed())
         self._decision = decision = Dispatcher(self.original, self.options, self._decision, items_changed).decide()
         contents, on_trust = decision.contents, bool(self.options.cache)
         self._items = (

@@ -151,11 +151,14 @@ class Server:
         self._pass: PassIterator | None = None
 
     def begin(self) -> None:
-        self._pass = None
+        base_seed = self._pipeline.order.drawn_base_seed(self._loader)
+        self._asked.clear()
+        self._pass = PassIterator(self._pipeline, self._loader, iter(self._asked.popleft, None), 0, base_seed)
 
     def batch(self, indices: Sequence[int]) -> Any:
         if self._pass is None:
-            self._pass = PassIterator(self._pipeline, self._loader, iter(self._asked.popleft, None), lookahead=0)
+            self.begin()
+        assert self._pass is not None
         self._asked.append(indices)
         return next(self._pass)
 

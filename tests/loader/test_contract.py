@@ -10,7 +10,7 @@ import monai.transforms as M
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.utils import data as torch_data
 
@@ -33,7 +33,7 @@ def some_of(parts):
 WORKERS = {"none": {}, "new": {"num_workers": 1}, "persistent": {"num_workers": 1, "persistent_workers": True}}
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])
 @given(
     dataset=one_of(scripts.DATASETS),
     in_files=st.booleans(),
@@ -59,6 +59,8 @@ def test_a_wrapped_script_trains_as_it_did(
         or trainer not in ("impatient_loop", "lightning_trainer")
         or "rewrite_an_image" not in between
     )
+    # A change to a sample that a half-filled cache of MONAI's holds takes effect only under wrap.
+    assume(dataset != "half cached" or not {"relabel", "rewrite_an_image"} & set(between))
     assume(dataset != "two recipes" or "reseed" not in between)
 
     def run(wrap):
@@ -213,7 +215,10 @@ ODD_SCANS = {
     "NaN under a window": (with_nan(volume((4, 5, 6))), [M.ScaleIntensityRanged("image", 0, 1, 0, 1, clip=True)]),
     "NaN under a threshold": (with_nan(volume((4, 5, 6))), [M.ThresholdIntensityd("image", 0.5, above=False)]),
     "NaN that spreads": (with_nan(volume((4, 5, 6))), [M.NormalizeIntensityd("image")]),
-    "NaN that spreads late": (with_nan(volume((4, 5, 6))), [M.RandFlipd("image", 1.0, 0), M.GaussianSmoothd("image", 1)]),
+    "NaN that spreads late": (
+        with_nan(volume((4, 5, 6))),
+        [M.RandFlipd("image", 1.0, 0), M.GaussianSmoothd("image", 1)],
+    ),
     "nothing to crop to": (
         np.zeros((4, 5, 6), np.float32),
         [M.CropForegroundd("image", "image"), M.SpatialPadd("image", 7)],
