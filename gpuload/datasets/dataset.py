@@ -90,6 +90,7 @@ class Dataset(CachedItems):
             self.transform = self._transform
         if not has_same_items:
             self.set_data(self._data)
+        self.cache.follow_functions()
 
     def _capacity(self) -> int:
         return 0
@@ -121,6 +122,7 @@ class Dataset(CachedItems):
 
     @property
     def plan(self) -> Plan:
+        self.cache.follow_functions()
         return Plan(self.cache.split, partial(self.cache.dry_run, self.cache.split, meta=False))
 
     @property

@@ -17,6 +17,7 @@ from gpuload.cache.fingerprint import digest, texts_in
 from gpuload.interop.adapters import PLAIN, adapters, holds_random_steps
 from gpuload.interop.protocol import Contents, Place, leaves_of
 from gpuload.plan import Split
+from gpuload.transforms.bodies import body_of
 from gpuload.transforms.direct import torch_seed
 
 
@@ -94,7 +95,8 @@ class ArgumentWatch:
 
     def __init__(self, steps: Sequence[Any], splits: Sequence[Split]) -> None:
         # A step that runs as it is in the tail follows its own arguments, and may also set them as it draws.
-        running = (getattr(step, "function", None) for split in splits for _, step, _ in split.tail if step.fallback)
+        tails = (step for split in splits for _, step, _ in split.tail if not body_of(step))  # Those may yet be fused.
+        running = (getattr(step, "function", None) for step in tails if step.fallback)
         live = {id(leaf) for function in running for leaf in leaves_of(function)}
         leaves = [leaf for step in steps for leaf in leaves_of(step) if id(leaf) not in live]
         places = _ask(lambda adapter, step: adapter.arguments(step), leaves)

@@ -119,6 +119,13 @@ class ConcatFetcher(Fetcher):
     def watches_files(self) -> bool:
         return any(part.watches_files for part in self.parts)
 
+    @property
+    def watches_functions(self) -> bool:
+        return any(part.watches_functions for part in self.parts)
+
+    def follow_functions(self) -> bool:
+        return sum(part.follow_functions() for part in self.parts) > 0
+
     def layout(self) -> tuple[Array, Array]:
         """Returns the ConcatDataset's index of each sample that the loader sees, and where each part starts."""
         return indices_below_subsets(self._dataset), np.array([0, *below_subsets(self._dataset).cumulative_sizes])

@@ -14,6 +14,7 @@ import torch
 from gpuload.backend import Device
 from gpuload.interop.batch_form import BatchForm
 from gpuload.primitives.collate import CollateValues, batch_form, collate, collate_values, map_tensors, unequal_shapes
+from gpuload.primitives.downloads import where_the_script_had_them
 from gpuload.primitives.items import Key, Sample, packed, unpacked
 from gpuload.primitives.output import Output, Written
 from gpuload.primitives.program import Tensors
@@ -40,7 +41,7 @@ class Delivery:
     def items(self, samples: Sequence[Sample]) -> list[Any]:
         """Returns one entry for each sample that was asked for: its item, or the list of its crops."""
         item_of = (self.form or BatchForm()).item
-        samples = [on_original_devices(sample) for sample in samples] if self.keeps_devices else samples
+        samples = where_the_script_had_them(list(samples)) if self.keeps_devices else samples
         families = (list(family) for _, family in groupby(samples, lambda sample: sample.slot))
         return [list(map(item_of, family, count())) if family[0].is_crop else item_of(family[0]) for family in families]
 
@@ -64,13 +65,6 @@ def on_device(batch: Any, device: Device) -> Any:
 def _stays_on_host(key: Key) -> bool:
     """A file's header is for code that reads it on the CPU."""
     return isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
-
-
-def on_original_devices(sample: Sample) -> Sample:
-    """Brings back to the CPU the images that are on the GPU only by gpuload's choice."""
-    form, values = unpacked(sample.item)
-    ours = [key for key, known in sample.known.items() if known.traits.deliver is None and key in values]
-    return sample._replace(item=packed(form, {**values, **{key: values[key].cpu() for key in ours}}))
 
 
 def collate_samples(samples: Sequence[Sample], setting: Setting, of_values: CollateValues | None) -> Any:

@@ -14,6 +14,7 @@ from gpuload.cache.cache import Cache, share_of
 from gpuload.cache.disk.lmdb_store import LmdbStore
 from gpuload.cache.disk.store import FileStore
 from gpuload.cache.fingerprint import digest
+from gpuload.cache.tiers import setting_for
 from gpuload.core.options import Options
 from gpuload.core.sizes import Budget
 from gpuload.interop.adapters import adapter_for, adapters, batch_form, holds_random_steps
@@ -41,6 +42,7 @@ from gpuload.primitives.items import unpacked
 from gpuload.primitives.steps import Placed
 from gpuload.transforms.arguments import require
 from gpuload.transforms.compose import Compose
+from gpuload.transforms.fusing import Fused
 
 log = logging.getLogger("gpuload")
 
@@ -95,6 +97,7 @@ class Dispatcher:
     def __init__(self, original: Original, options: Options, earlier: Decision | None, items_changed: bool) -> None:
         self._original, self._options, self._items_changed = original, options, items_changed
         self._earlier = list(earlier.caches) if earlier else []
+        self._earlier_splits = list(earlier.splits) if earlier else []
         self._contents: list[Contents] = []
         self._splits: list[Split] = []
         self._native: list[Any] = []
@@ -230,7 +233,7 @@ class Dispatcher:
         if start.kept is not None and not all(start.kept[:cached]):
             start = replace(start, cached_steps=0)  # A step that the original ran every time may draw.
         data, recipe, adapter = translation_of(start, options.transform, original.has_workers)
-        split = Split.of(recipe)
+        split = self._fused(Split.of(recipe), data if isinstance(data, list) else Items(data), options)
         own = len(recipe.transforms) - (options.transform is not None)
         repeated = [
             placed for placed in (split.steps if cached < len(data) else split.tail) if placed.position[0] < own
@@ -253,6 +256,10 @@ class Dispatcher:
         if cached and not options.cache and contents.folder is None and not all(contents.kept or [False]):
             fetcher.files = kept.files
         return fetcher
+
+    def _fused(self, split: Split, data: Sequence[Any], options: Options) -> Split:
+        earlier = self._earlier_splits.pop(0) if self._earlier_splits else None
+        return split.fused(data, setting_for(data, split, options), earlier) if split.has_unread_functions else split
 
     def _reason_to_keep_workers(
         self, split: Split, repeated: list[Placed], start: Contents, contents: Contents
@@ -283,7 +290,9 @@ class Dispatcher:
         """A change to the tail keeps the whole cache, and another list keeps the samples that are in both."""
         indexers = [(placed.position, placed.step.arguments) for placed in split.indexers]  # type: ignore[attr-defined]
         is_packed = bool(split.head or split.planned or not split.tail)
-        holds = digest((split.head, indexers, split.label_keys, is_packed, options.store))
+        # The cache goes on with its own steps, so those that are fused must rest on the very same translations.
+        fused = [id(step.translations) for _, step, _ in split.head if isinstance(step, Fused)]
+        holds = digest((split.head, fused, indexers, split.label_keys, is_packed, options.store))
         earlier, files = self._earlier.pop(0) if self._earlier else None, FileWatch(data, split, in_original)
         if earlier is None:
             kept = _Kept(holds, Cache(data, split, options), files)

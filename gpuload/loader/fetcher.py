@@ -42,6 +42,15 @@ class Fetcher(ABC):
         return False
 
     @property
+    def watches_functions(self) -> bool:
+        """Whether a function of the user's runs as a kernel, and reads variables that the script may change."""
+        return False
+
+    def follow_functions(self) -> bool:
+        """Drops what was planned if such a function has changed or gone back to Python, and returns whether it has."""
+        return False
+
+    @property
     @abstractmethod
     def plan(self) -> Plan: ...
 

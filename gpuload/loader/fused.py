@@ -191,6 +191,7 @@ class FusedFetcher(Fetcher):
         self.cache, self.delivery, self._threads, self._subset, self._split = cache, delivery, threads, subset, split
         self._planner: Planner | None = None
         self._prepared: Array | None = None
+        self._planned_for: tuple[Split, list[object]] | None = None
         # It is set where the original would read the files again.
         self.files: FileWatch | None = None
 
@@ -205,6 +206,24 @@ class FusedFetcher(Fetcher):
     @property
     def watches_files(self) -> bool:
         return self.files is not None and self.files.has_files
+
+    @property
+    def watches_functions(self) -> bool:
+        return bool(self.split.changing)
+
+    def follow_functions(self) -> bool:
+        split = self.split
+        if split.functions is None:
+            return False
+        state = split.state()
+        if split.is_outdated:
+            self.cache.take_split(split := split.recut())
+            self._split, state = self._split and split, split.state()
+        if self._planned_for is not None and self._planned_for[0] is split and self._planned_for[1] == state:
+            return False
+        self._planned_for = split, state
+        self.close()
+        return True
 
     def samples(self) -> Array:
         """Returns the cache's index of each sample that the loader sees."""

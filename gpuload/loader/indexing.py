@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from gpuload.loader.block import with_entries
 from gpuload.loader.delivery import Delivery
 from gpuload.loader.schedule import Span
 from gpuload.loader.tail import Tail
+from gpuload.primitives.structs import Array
 from gpuload.transforms.base import Transform
 from gpuload.transforms.direct import torch_seed
 
@@ -44,9 +47,13 @@ class CachedItems(torch.utils.data.Dataset[Any]):
             return Subset(self, index)
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"index {index} is outside a dataset of {len(self)} samples")
-        tiers, split, samples = self.cache.tiers, self.cache.split, np.array([operator.index(index) % len(self)])
+        seed = functools.cache(self.next_seed)
+        return self.cache.settled(lambda: self._item(np.array([operator.index(index) % len(self)]), seed))
+
+    def _item(self, samples: Array, seed: Callable[[], int]) -> Any:
+        tiers, split = self.cache.tiers, self.cache.split
         tiers.check_files(samples)
-        seeds = derive(self.next_seed() if split.tail else 0, samples)
+        seeds = derive(seed() if split.tail else 0, samples)
         tail = Tail(split, tiers.setting, Delivery(form=batch_form(True, split.steps)))
 
         def finished(span: Span, entries: Entries) -> Any:

@@ -11,6 +11,7 @@ from gpuload.loader.fetcher import END, Cursor
 from gpuload.loader.order import Pass
 from gpuload.loader.pipeline import Pipeline
 from gpuload.loader.schedule import SamplerSchedule
+from gpuload.primitives.steps import StepChanged
 
 
 class PassIterator(Iterator[Any]):
@@ -59,7 +60,23 @@ class PassIterator(Iterator[Any]):
         return run
 
     def _open(self) -> Cursor:
-        pipeline, run = self._pipeline, self._run or self._begin()
+        run = self._run or self._begin()
+        while True:
+            try:
+                return self._open_at(run)
+            except StepChanged as change:
+                self._settle(change)
+
+    def _settle(self, change: StepChanged) -> None:
+        """Lets a step see a sample that it could not take, on this thread, and drops all that was planned with it."""
+        fetcher = self._pipeline.fetcher
+        self.close()
+        fetcher.close()
+        change.settle()
+        fetcher.follow_functions()
+
+    def _open_at(self, run: Pass) -> Cursor:
+        pipeline = self._pipeline
         fetcher = pipeline.fetcher
         loader = pipeline.torch_loader(self._loader) if fetcher.uses_torch_loader else self._loader
         self._cursor = fetcher.open(
@@ -67,6 +84,9 @@ class PassIterator(Iterator[Any]):
         )
         self._arguments = None if pipeline.original.forks else pipeline.arguments
         self._watches_files, self._is_fused = fetcher.watches_files, fetcher.is_fused
+        # Workers would keep the variables that they were started with, until the pass ends.
+        sees_variables = fetcher.watches_functions and (pipeline.is_native or not pipeline.original.forks)
+        self._follow_functions = fetcher.follow_functions if sees_variables else None
         if not fetcher.is_fused:  # torch's own iterator reads ahead.
             self._read_for = None
         return self._cursor
@@ -102,9 +122,17 @@ class PassIterator(Iterator[Any]):
         try:
             if self._arguments is not None and self._arguments.may_have_changed() and self._pipeline.follow_arguments():
                 cursor = self._reopen()
-            if self._watches_files and cursor.has_stale_files(number):
+            if self._follow_functions is not None and self._follow_functions():
                 cursor = self._reopen()
-            batch = cursor.batch(number)
+            while True:
+                try:
+                    if self._watches_files and cursor.has_stale_files(number):
+                        cursor = self._reopen()
+                    batch = cursor.batch(number)
+                    break
+                except StepChanged as change:
+                    self._settle(change)
+                    cursor = self._open()
         except BaseException as error:
             self._number = number + 1
             batch = self._after(error, number)

@@ -153,6 +153,8 @@ class Pipeline:
         if self._same_list is not None:
             self._same_list.run()
         self.decision()
+        if self.sees_changes:
+            self.fetcher.follow_functions()
         is_reseeded_by_workers = self.is_wrapped and self.original.forks and loader.worker_init_fn is not None
         assert self._seeds is not None
         if (seed := self._seeds.new_seed()) is not None and self.sees_changes and not is_reseeded_by_workers:

@@ -15,6 +15,7 @@ from gpuload.loader.delivery import Collator, Delivery, collate_samples, on_devi
 from gpuload.loader.schedule import Span
 from gpuload.plan import Split
 from gpuload.primitives.channels import Diverges
+from gpuload.primitives.downloads import BatchesForCpu
 from gpuload.primitives.items import Sample, unpacked
 from gpuload.primitives.output import Output, samples_of
 from gpuload.primitives.program import NeedsReadBack, Program
@@ -105,6 +106,9 @@ class Tail:
 
     def batches_of(self, output: Output) -> Callable[[int], Any]:
         """Returns the function that makes the nth batch of what `plan` gave."""
+        if self.split.rest[0].step.wants_cpu if self.split.rest else self.delivery.keeps_devices:
+            on_cpu = BatchesForCpu(output)
+            return lambda number: self.finish(on_cpu(number))
         if self.split.rest:
             return lambda number: self.finish(output.samples(output.run(number), number))
         return self._collated(output)
@@ -159,5 +163,5 @@ class Tail:
         """Runs the steps at the very end that take the whole batch."""
         for _, step, _ in self.split.closing:
             assert isinstance(step, OwnStep)
-            batch = step.call_on_batch(batch, lambda: f"the batch with {self.setting.describe(sample)}")
+            batch = step.call_on_batch(batch, lambda: f"the batch with {self.setting.describe(sample)}", self.setting)
         return batch

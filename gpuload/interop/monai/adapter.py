@@ -44,7 +44,7 @@ class MonaiAdapter(Adapter):
             raise Unsupported("it cuts several crops from one part of a sample")
         if lists > 1:  # MONAI keeps those as lists in a list, which collate to several batches.
             raise Unsupported("its recipe makes a list of each of its crops")
-        return translate.translated(transform, data, contents.cached_steps)
+        return translate.translated(transform, data, contents.cached_steps, contents.threads)
 
     def batch_form(self, steps: Sequence[Placed], is_expected: bool) -> BatchForm | None:
         is_translated = any(

@@ -16,7 +16,7 @@ from monai.transforms.traits import MultiSampleTrait
 from gpuload.interop.batch_form import BatchForm, Finish, KnownRows
 from gpuload.interop.monai.batch_meta import OTHER_META, Headers, blank_meta, item_meta, rows_meta
 from gpuload.interop.monai.deferred import DeferredList
-from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, with_keys
+from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, fused_keys, with_keys
 from gpuload.interop.origins import originals_of
 from gpuload.primitives.history import IDENTITY, Meta, Record, as_meta
 from gpuload.primitives.items import Key, Known, Sample, is_image, packed, unpacked
@@ -71,7 +71,9 @@ class MetaTensors(BatchForm):
             decided = None
             for (_, step, _), held_as in with_keys(self._before(until), key):
                 original = originals_of(step).get(held_as)
-                if isinstance(step, OwnStep) and getattr(step, "key", None) in (None, held_as):
+                if (fused := fused_keys(step)) is not None:
+                    decided = fused[held_as].is_tracked if held_as in fused else decided
+                elif isinstance(step, OwnStep) and getattr(step, "key", None) in (None, held_as):
                     decided = None
                 elif isinstance(original, _CONVERSIONS):
                     decided = bool(getattr(original, "converter", original).track_meta)
