@@ -1,4 +1,5 @@
 import importlib.util
+import inspect
 import os
 import random
 import sys
@@ -21,6 +22,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+# Their tests leave the choice of device to gpuload, as users do. So each runs without a GPU, and again with one.
+_WITH_AND_WITHOUT_GPU = (
+    "tests/loader/",
+    "tests/interop/monai/",
+    "tests/profiling/",
+    "tests/test_docs.py::test_examples",
+)
+# A test with these words in it gains nothing by that: it names its device, or works in other processes.
+_ON_THE_CPU = (' device="cpu"', "subprocess", "run_script")
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    is_settled = {"device", "gpu"} & set(metafunc.fixturenames) or test.get_closest_marker("cuda")
+    if is_settled or not test.nodeid.startswith(_WITH_AND_WITHOUT_GPU):
+        return
+    if not any(word in inspect.getsource(metafunc.function) for word in _ON_THE_CPU):
+        machines = [*["cpu"] * (not torch.cuda.is_available()), pytest.param("cuda", marks=pytest.mark.cuda)]
+        metafunc.parametrize("_default_device", machines, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _default_device():
+    """Only carries the parameter that `pytest_generate_tests` gives some tests."""
 
 
 @pytest.fixture(scope="session")
