@@ -1,0 +1,1 @@
+"""The adapter for TorchIO 1.2: its datasets and queues, its transforms, and the nested form of its batches."""
