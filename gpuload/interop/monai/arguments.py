@@ -32,6 +32,8 @@ _PER_KEY = frozenset(
         "argmax",
         "dtype",
         "factor_key",
+        "field_mode",
+        "grid_mode",
         "meta_key_postfix",
         "meta_keys",
         "mode",
