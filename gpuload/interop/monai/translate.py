@@ -111,8 +111,8 @@ def _only_reads(entry: Any) -> bool:
 class _Translator:
     """Goes through a recipe in order, keeping track of what is known about the samples at each step."""
 
-    def __init__(self, data: Sequence[Any], threads: bool) -> None:
-        self._caches_on_threads = threads
+    def __init__(self, data: Sequence[Any], threads: bool, has_own_steps: bool) -> None:
+        self._caches_on_threads, self._has_own_steps = threads, has_own_steps
         # Reading an item of any other sequence may be slow, or random.
         self._items = data if isinstance(data, list | tuple | np.ndarray) else None
         first = data[0] if self._items is not None and len(data) else {}
@@ -160,7 +160,8 @@ class _Translator:
             if type(entry) is M.LoadImage and not loader.image_only:
                 raise Unsupported("it gives the image and its metadata as a pair")
             for key in keys:
-                readers.require_same_reading(loader, self._values(key, getattr(entry, "allow_missing_keys", False)))
+                values = self._values(key, getattr(entry, "allow_missing_keys", False))
+                readers.require_same_reading(loader, values, self._has_own_steps)
         if not isinstance(entry, _TAKE_ANYTHING) and self._not_images.intersection(keys):
             raise Unsupported("it is given a value that is no image")
         if isinstance(entry, _NEED_USUAL_CONVENTIONS) and self._has_own_conventions:
@@ -225,7 +226,9 @@ def translated(transform: Any, data: Sequence[Any], cached: int = 0, threads: bo
     if type(transform) is T.Compose:
         return transform.holding(translated(transform.transforms, data, cached, threads).transforms)
     entries = transform if isinstance(transform, list | tuple) else entries_of(transform)
-    translator = _Translator(data, threads)
+    steps = [step for entry in entries for step in all_in(entry) if not isinstance(step, Transform)]
+    has_own_steps = any(not is_monai_class(type(step)) or isinstance(step, _RUNS_YOUR_FUNCTION) for step in steps)
+    translator = _Translator(data, threads, has_own_steps)
     return T.Compose([translator.step(entry, index < cached) for index, entry in enumerate(entries)], lazy=None)
 
 

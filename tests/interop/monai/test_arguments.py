@@ -141,7 +141,7 @@ def changed_inside():
         (M.Lambdad("a", torch.sin), "your own function"),
         (M.LoadImaged("a", reader="NumpyReader"), "NumpyReader"),
         (M.LoadImaged("a", as_closest_canonical=True), "as_closest_canonical"),
-        (M.LoadImaged("dicom"), "MONAI's own reader"),
+        (M.LoadImaged("dicom", reverse_indexing=True), "reverse_indexing"),
         (M.AsDiscreted("class", to_onehot=3), "no image"),
         (M.OneOf([M.RandFlipd("a"), RandFlipd("a")]), "holds RandFlipd"),
         (M.Compose([M.Rotated("a", 1.0, align_corners=True)], lazy=True), "lazy"),
