@@ -220,12 +220,12 @@ template <class Data> struct KeyTables {
   }
 };
 
-// A plain image in row-major order, brick by brick. The format is data here, so that one kernel packs every type.
-// Keys are extended to the sign bit where they are `spare_bits` short of it.
-template <class Data, class Grid> struct PlainBricks {
-  Data data;
-  int item_size, spare_bits, turned_bits;
-  Grid grid;
+// One brick of a plain image. The format is data here, so that one kernel packs every type. Keys are extended to the
+// sign bit where they are `spare_bits` short of it.
+struct PlainBrick {
+  const char* corner;
+  i64 strides[2];
+  int sides[3], item_size, spare_bits, turned_bits;
 
   template <class T, int Step = 1> static BOTH void load(const char* from, int count, int* keys) {
     if (!ON_GPU && count == 8) { for (int i = 0; i < 8; i++) keys[i] = ((const T*)from)[i * Step]; }
@@ -233,18 +233,11 @@ template <class Data, class Grid> struct PlainBricks {
   }
 
   // Calls `body(keys, count)` for up to eight voxels at a time, in the order of the codes. Spare lanes repeat a key.
-  // Returns the number of voxels.
-  template <class Body> BOTH int each(Bases bases, u32 number, Body body) const {
-    int bz = number % grid.counts[2], by = number / grid.counts[2] % grid.counts[1];
-    int bx = number / grid.counts[2] / grid.counts[1] % grid.counts[0], halves = item_size == 8 ? 2 : 1;
-    int sides[3] = {grid.side(0, bx), grid.side(1, by), grid.side(2, bz)};
-    i64 line = ((i64)(plane(number) / halves) * grid.size[0] + (bx << grid.shifts[0])) * grid.size[1] + (by << grid.shifts[1]);
-    const char* corner = data.template as<const char>(bases) + (line * grid.size[2] + (bz << grid.shifts[2])) * item_size;
-    corner += plane(number) % halves * 4;
+  template <class Body> BOTH void each(Body body) const {
     for (int x = 0; x < sides[0]; x++)
       for (int y = 0; y < sides[1]; y++)
         for (int z = 0; z < sides[2]; z += 8) {
-          const char* from = corner + (((i64)x * grid.size[1] + y) * grid.size[2] + z) * item_size;
+          const char* from = corner + x * strides[0] + y * strides[1] + z * item_size;
           int keys[8], count = least(8, sides[2] - z);
           if (item_size == 1) load<u8>(from, count, keys);
           else if (item_size == 2) load<u16>(from, count, keys);
@@ -253,10 +246,49 @@ template <class Data, class Grid> struct PlainBricks {
           GPU_UNROLL for (int i = 0; i < 8; i++) keys[i] = turned((int)((u32)keys[i] << spare_bits) >> spare_bits, turned_bits);
           body(keys, count);
         }
-    return sides[0] * sides[1] * sides[2];
   }
 
+#ifdef __CUDACC__
+  BOTH PlainBrick without_repeats() const { return *this; }
+#else
+  // Most bricks of a scan hold one value. The host finds out quickly whether all rows of a cube have the same bytes.
+  template <int Words> BOTH bool repeats_its_first_row() const {
+    typedef u64 Word __attribute__((aligned(1), may_alias));
+    u64 differences = 0;
+    for (int x = 0; x < 8 && !differences; x++)
+      for (int y = 0; y < 8; y++)
+        for (int i = 0; i < Words; i++)
+          differences |= ((const Word*)(corner + x * strides[0] + y * strides[1]))[i] ^ ((const Word*)corner)[i];
+    return !differences;
+  }
+
+  // As little of the brick as has all of its keys.
+  BOTH PlainBrick without_repeats() const {
+    PlainBrick part = *this;
+    if (sides[0] != 8 || sides[1] != 8 || sides[2] != 8 || item_size > 4) return part;
+    if (item_size == 1 ? repeats_its_first_row<1>() : item_size == 2 ? repeats_its_first_row<2>() : repeats_its_first_row<4>())
+      part.sides[0] = part.sides[1] = 1;
+    return part;
+  }
+#endif
+};
+
+// A plain image in row-major order.
+template <class Data, class Grid> struct PlainBricks {
+  Data data;
+  int item_size, spare_bits, turned_bits;
+  Grid grid;
+
   BOTH int plane(u32 number) const { return number / grid.number(1, 0, 0, 0); }
+
+  BOTH PlainBrick brick(Bases bases, u32 number) const {
+    int z = number % grid.counts[2], y = number / grid.counts[2] % grid.counts[1];
+    int x = number / grid.counts[2] / grid.counts[1] % grid.counts[0], halves = item_size == 8 ? 2 : 1;
+    i64 line = (i64)grid.size[2] * item_size, slice = line * grid.size[1];
+    const char* corner = data.template as<const char>(bases) + plane(number) % halves * 4 + (z << grid.shifts[2]) * item_size;
+    corner += ((i64)(plane(number) / halves) * grid.size[0] + (x << grid.shifts[0])) * slice + (y << grid.shifts[1]) * line;
+    return {corner, {slice, line}, {grid.side(0, x), grid.side(1, y), grid.side(2, z)}, item_size, spare_bits, turned_bits};
+  }
 };
 
 // The first of the two sinks that pack, each with a run for each of `count` bricks. It writes a brick's least and
@@ -270,18 +302,19 @@ template <class In, class Tables, class Out> struct MeasureBricks {
   BOTH void run(Bases bases, int x, int y, int) const {
     int number = x * shape[1] + y, lows[8], highs[8];
     if (number >= count) return;
+    const PlainBrick whole = in.brick(bases, number), brick = whole.without_repeats();
     GPU_UNROLL for (int i = 0; i < 8; i++) lows[i] = 0x7fffffff, highs[i] = -0x7fffffff - 1;
-    int voxels = in.each(bases, number, [&](const int* keys, int) {
+    brick.each([&](const int* keys, int) {
       GPU_UNROLL for (int i = 0; i < 8; i++) lows[i] = least(lows[i], keys[i]), highs[i] = most(highs[i], keys[i]);
     });
     int low = lows[0], high = highs[0];
     GPU_UNROLL for (int i = 1; i < 8; i++) low = least(low, lows[i]), high = most(high, highs[i]);
     int* found = out.template as<int>(bases) + 3 * number;
-    found[0] = low, found[1] = high, found[2] = voxels;
+    found[0] = low, found[1] = high, found[2] = whole.sides[0] * whole.sides[1] * whole.sides[2];
     if (low == high || !tables.limit) return;
     u32* slots = tables.table(bases, in.plane(number));
     if (tables.is_full(slots)) return;
-    in.each(bases, number, [&](const int* keys, int) { GPU_UNROLL for (int i = 0; i < 8; i++) tables.insert(slots, keys[i]); });
+    brick.each([&](const int* keys, int) { GPU_UNROLL for (int i = 0; i < 8; i++) tables.insert(slots, keys[i]); });
   }
 };
 
@@ -308,7 +341,7 @@ template <class In, class Tables, class Places, class Entries, class Palette, cl
     const u32 *slots = own.table(bases, in.plane(number)), *place = places.table(bases, in.plane(number));
     u32 *to = (u32*)(image + (u64)brick.offset() * unit), held = 0;
     u64 pending = 0;
-    in.each(bases, number, [&](const int* keys, int live) {
+    in.brick(bases, number).each([&](const int* keys, int live) {
       GPU_UNROLL for (int i = 0; i < 8; i++) {
         if (i >= live) break;
         u32 code = (brick.uses_palette() ? fetch(place + own.find(slots, keys[i])) : keys[i]) - brick.base;

@@ -101,12 +101,10 @@ class Packing(NamedTuple):
             numbers = numbers[..., None] * count + np.arange(start, stop)
         return numbers
 
-    def voxels(self, first: Array, end: Array) -> Array:
-        """For a single image, the number of voxels in each of a box of bricks, as (x, y, z)."""
-        x, y, z = (
-            np.minimum(1 << shift, size - (np.arange(start, stop) << shift))
-            for size, shift, start, stop in np.array([self.size, self.shifts, first, end]).T.tolist()
-        )
+    def voxels(self) -> Array:
+        """For a single image, the number of voxels in each brick of a plane, as (x, y, z)."""
+        axes = zip(self.size.tolist(), (1 << self.shifts).tolist(), strict=True)
+        x, y, z = (np.minimum(side, np.arange(size, 0, -side)).astype(np.int16) for size, side in axes)
         return np.asarray((x[:, None] * y)[..., None] * z)
 
     def grid(self) -> Struct:

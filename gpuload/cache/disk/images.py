@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -79,35 +79,42 @@ class _PlainImage(StoredImage):
         return Excerpt(bricks.channels * math.prod(size) * bricks.item_size, read)
 
 
+@lru_cache(8)
+def _bricks_of(extent: tuple[int, ...], channels: int, item_size: int) -> tuple[Packing, Array]:
+    """The packing with no palette, and the voxels in each brick of a plane. Small images often share them."""
+    packing = Packing.of(np.array(extent), channels, np.array(item_size), np.array(0))
+    return packing, packing.voxels()
+
+
 class _PackedImage(StoredImage):
-    @cached_property
-    def _packing(self) -> Packing:
+    """An image of format 2. It keeps nothing for each brick, because hundreds of entries stay open."""
+
+    def _layout(self) -> tuple[Packing, Array]:
         picture = self._picture
-        sizes = np.array(picture.format.itemsize), np.array(picture.palette)
-        packing = Packing.of(np.array(picture.extent), picture.traits.channels, *sizes)
-        if picture.packed_bytes % packing.unit or picture.packed_bytes <= packing.codes:
-            raise Damaged(self._key, "an image is too short for its directory")
-        return packing
+        packing, voxels = _bricks_of(picture.extent, picture.traits.channels, picture.format.itemsize)
+        return packing._replace(palette=np.array(picture.palette)), voxels
 
     def whole(self) -> Excerpt:
         return Excerpt(self._picture.packed_bytes, self._read_whole)
 
     def _read_whole(self, into: Array) -> None:
+        packing, voxels = self._layout()
         with self._reading() as (image, check):
             check(np.arange(self._pieces.pieces))
             into[:] = image
-        counts = self._packing.counts
-        self._spans(self._directory(into).reshape(-1, *counts), self._packing.voxels(0 * counts, counts))
+        self._spans(packing, self._directory(packing, voxels, into).reshape(-1, voxels.size), voxels.ravel())
 
-    def _directory(self, image: Array) -> Array:
-        start = self._packing.directory
-        return image[start : start + self._packing.bricks * ENTRY.itemsize].view(ENTRY)
+    def _directory(self, packing: Packing, voxels: Array, image: Array) -> Array:
+        start = int(packing.directory)
+        end = start + int(packing.planes) * voxels.size * ENTRY.itemsize
+        if end >= len(image) or len(image) % int(packing.unit):
+            raise Damaged(self._key, "an image is too short for its directory")
+        return image[start:end].view(ENTRY)
 
-    def _spans(self, entries: Array, voxels: Array) -> tuple[Array, Array]:
+    def _spans(self, packing: Packing, entries: Array, voxels: Array) -> tuple[Array, Array]:
         """Where the codes of bricks start and how long they are, in units. A checksum cannot vouch for a stranger."""
-        packing, widths, starts = self._packing, widths_of(entries), offsets_of(entries)
-        lengths = -(-widths * voxels // (8 * packing.unit))
-        units = self._picture.packed_bytes // packing.unit
+        widths, starts, unit = widths_of(entries), offsets_of(entries), int(packing.unit)
+        lengths, units = -(widths * voxels // (-8 * unit)), self._picture.packed_bytes // unit
         if widths.max() > packing.key_bits or (starts + lengths).max() >= units or lengths.sum() >= units:
             raise Damaged(self._key, "its directory points outside the image")
         return starts.ravel(), lengths.ravel()
@@ -117,30 +124,34 @@ class _PackedImage(StoredImage):
         return np.flatnonzero(np.bincount(positions // self._pieces.piece_bytes))
 
     def excerpt(self, first: Array, end: Array) -> Excerpt:
-        packing, low, high = self._packing, first.min(axis=1), end.max(axis=1)
+        packing, voxels = self._layout()
+        if (end[:, 0] - first[:, 0]).tolist() == list(voxels.shape):
+            return self.whole()
+        low, high = first.min(axis=1), end.max(axis=1)
         wanted = np.zeros(high - low, bool)
         for x, y, z, end_x, end_y, end_z in np.concatenate([first - low[:, None], end - low[:, None]]).T.tolist():
             wanted[x:end_x, y:end_y, z:end_z] = True
-        if wanted.size == packing.counts.prod() and wanted.all():
-            return self.whole()
         chosen = np.flatnonzero(wanted)
         numbers = packing.numbers(low, high).reshape(-1, wanted.size).take(chosen, axis=1)
         with self._reading() as (image, check):
+            directory = self._directory(packing, voxels, image)
             check(self._pieces_at(packing.directory + numbers.ravel() * ENTRY.itemsize))
-            entries = self._directory(image)[numbers]
-        starts, lengths = self._spans(entries, packing.voxels(low, high).take(chosen))
+            entries = directory[numbers]
+        starts, lengths = self._spans(packing, entries, voxels.take(numbers[0]))
 
         # The bricks close ranks behind the excerpt's own directory.
         codes, ends = packing.part(low, high).codes, lengths.cumsum()
         offsets = ends - lengths + codes // packing.unit
         directory = np.zeros((len(entries), wanted.size), ENTRY)
         directory[:, chosen] = entries & ((1 << OFFSET_SHIFT) - 1) | offsets.reshape(entries.shape) << OFFSET_SHIFT
-        read = partial(self._read_part, directory.ravel(), codes, starts - ends + lengths, lengths)
+        read = partial(self._read_part, packing, directory.ravel(), codes, starts - ends + lengths, lengths)
         return Excerpt(int(codes + (ends[-1] + 1) * packing.unit), read)
 
-    def _read_part(self, directory: Array, codes: int, moves: Array, lengths: Array, into: Array) -> None:
+    def _read_part(
+        self, packing: Packing, directory: Array, codes: int, moves: Array, lengths: Array, into: Array
+    ) -> None:
         """`moves` are how many units later each brick's codes lie in the image than among the excerpt's codes."""
-        palette_bytes, unit = self._packing.directory, int(self._packing.unit)
+        palette_bytes, unit = int(packing.directory), int(packing.unit)
         units = moves.repeat(lengths)
         units += np.arange(len(units))
         with self._reading() as (image, check):
