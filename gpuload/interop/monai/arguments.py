@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
@@ -49,7 +50,13 @@ _PER_KEY = frozenset(
 
 def is_monai_class(kind: type) -> bool:
     """By identity: users subclass MONAI's transforms, and define their own under its names."""
-    return getattr(monai.transforms, kind.__name__, None) is kind
+    homes = monai.transforms, sys.modules.get("monai.apps.auto3dseg.transforms")
+    return any(getattr(home, kind.__name__, None) is kind for home in homes)
+
+
+def makes_list(transform: Any) -> bool:
+    """Whether it gives several crops for an item. SplitDimd claims to even where it only adds keys."""
+    return isinstance(transform, monai.transforms.MultiSampleTrait) and getattr(transform, "list_output", True)
 
 
 def _is_transform(value: Any) -> bool:
@@ -126,6 +133,8 @@ def _derived(parts: list[Any]) -> dict[str, Any]:
             if getattr(parts[0], "_has_str_roi", False):
                 raise Unsupported("it takes its box from the sample")
             found |= dict.fromkeys(("roi_center", "roi_size", "roi_start", "roi_end"))
+        elif isinstance(part, T.FromMetaTensord):
+            found["data_type"] = ["tensor" if is_tensor else "numpy" for is_tensor in part.as_tensor_output]
         elif isinstance(part, T.Affine):
             found["normalized"] = not part.norm_coord
         elif isinstance(part, T.RandSmoothDeform) and part is parts[0]:

@@ -231,6 +231,8 @@ def _earlier_key(step: Any, key: Key) -> Any:
     copied: Any = next(iter(originals_of(step).values()), None)
     if type(copied) is M.CopyItemsd and key in copied.names:
         return copied.keys[copied.names.index(key) % len(copied.keys)]
+    if type(copied) is M.SplitDimd and key not in copied.keys:
+        return next((whole for whole in copied.keys if str(key).startswith(f"{whole}_")), key)
     return copied.keys[0] if type(copied) is M.ConcatItemsd and key == copied.name else key
 
 

@@ -8,15 +8,16 @@ from typing import Any
 import monai.transforms as M
 import numpy as np
 import torch
-from monai.transforms.traits import MultiSampleTrait, RandomizableTrait, ReduceTrait
+from monai.transforms.traits import RandomizableTrait, ReduceTrait
 
 from gpuload import transforms as T
-from gpuload.interop.monai import lazy, meta_dicts, readers
+from gpuload.interop.monai import conversions, lazy, meta_dicts, readers
 from gpuload.interop.monai.arguments import (
     arguments_of,
     defaults_of,
     is_default,
     is_monai_class,
+    makes_list,
     parts_of,
     require_untouched,
 )
@@ -24,12 +25,16 @@ from gpuload.interop.monai.fallback import Fallback
 from gpuload.interop.monai.meta_tensors import MetaTensors
 from gpuload.interop.origins import Unsupported, originals_of, standing_for
 from gpuload.primitives.items import Key, is_image
-from gpuload.transforms.base import Transform
+from gpuload.transforms.base import DictForm, Transform
 from gpuload.transforms.own import Marked, OwnStep, marks_of
 
 _RUNS_YOUR_FUNCTION = (M.Lambda, M.Lambdad)
 # These also take what is no image, such as a class number.
-_TAKE_ANYTHING = (M.EnsureTyped, M.ToTensord, M.SelectItemsd, M.DeleteItemsd, M.CopyItemsd, M.Identityd, M.LoadImaged)
+_TAKE_ANYTHING = (
+    *(M.CopyItemsd, M.DeleteItemsd, M.EnsureTyped, M.Identityd, M.LoadImaged),
+    *(M.RandIdentity, M.SelectItemsd, M.ToNumpyd, M.ToTensord),
+)
+_NEED_THE_AFFINE = (M.Orientation, M.Orientationd, M.ResampleToMatch, M.ResampleToMatchd, M.Spacing, M.Spacingd)
 # Only these move an image to their `device`. The warps build their grid there, and leave the image where it was.
 _MOVE_TO_DEVICE = (M.EnsureType, M.EnsureTyped, M.ToDevice, M.ToDeviced, M.ToTensor, M.ToTensord)
 _NEED_USUAL_CONVENTIONS = (M.EnsureChannelFirst, M.EnsureChannelFirstd, M.Orientation, M.Orientationd)
@@ -63,7 +68,7 @@ def all_in(transform: Any) -> list[Any]:
 
 
 def gives_crops(transform: Any) -> bool:
-    return any(isinstance(part, MultiSampleTrait) for part in all_in(transform))
+    return any(map(makes_list, all_in(transform)))
 
 
 def cached_by_monai(entries: Sequence[Any]) -> int:
@@ -73,7 +78,14 @@ def cached_by_monai(entries: Sequence[Any]) -> int:
 
 
 def _counterpart(kind: type) -> Any:
+    if kind in (M.FromMetaTensord, M.ToMetaTensord):
+        return getattr(conversions, kind.__name__)
     return getattr(meta_dicts if kind in (M.LoadImaged, M.Spacingd) else T, kind.__name__, None)
+
+
+def _form_of(step: Transform) -> Any:
+    """The array form that does a step's work."""
+    return next(iter(step.steps.values())) if isinstance(step, DictForm) else step
 
 
 def _loader_in(transform: Any) -> Any:
@@ -118,6 +130,7 @@ class _Translator:
         first = data[0] if self._items is not None and len(data) else {}
         self._not_images = {key for key, value in _by_key(first).items() if _is_no_image(value)}
         self._has_own_conventions = False
+        self._without_affine: set[Key] = set()
 
     def step(self, entry: Any, is_cached: bool = False) -> Any:
         if isinstance(entry, T.Compose):
@@ -153,6 +166,10 @@ class _Translator:
             step: Transform = ours(**self._arguments(entry, ours))
         except (TypeError, ValueError) as error:
             raise Unsupported(str(error)) from None
+        if step.arguments.get("track_meta") is False or getattr(_form_of(step), "gives_numpy", False):
+            self._without_affine.update(keys)
+        elif isinstance(entry, M.ToMetaTensord | M.LoadImaged):
+            self._without_affine.difference_update(keys)
         return standing_for(step, dict.fromkeys(keys, entry))
 
     def _require_usual_input(self, entry: Any, keys: Sequence[Key]) -> None:
@@ -164,6 +181,8 @@ class _Translator:
                 readers.require_same_reading(loader, values, self._has_own_steps)
         if not isinstance(entry, _TAKE_ANYTHING) and self._not_images.intersection(keys):
             raise Unsupported("it is given a value that is no image")
+        if isinstance(entry, _NEED_THE_AFFINE) and self._without_affine.intersection(keys):
+            raise Unsupported("a step before it has dropped the image's affine, which gpuload would still go by")
         if isinstance(entry, _NEED_USUAL_CONVENTIONS) and self._has_own_conventions:
             raise Unsupported("the reader before it has conventions of its own")
 
@@ -243,7 +262,8 @@ def with_context(recipe: T.Compose, seeds_own_steps: bool = False) -> T.Compose:
     for holder in holders:
         holders += [entry for entry in holder.transforms if isinstance(entry, T.Compose)]
         for entry in holder.transforms:
-            if isinstance(entry, Fallback):
+            if isinstance(entry, Fallback | conversions.OnMetadata):
                 entry.context = context
+            if isinstance(entry, Fallback):
                 entry.is_seeded |= seeds_own_steps
     return recipe

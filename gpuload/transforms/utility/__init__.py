@@ -1,7 +1,15 @@
 """Transforms that load, convert and rearrange."""
 
 from gpuload.transforms.utility.axes import RepeatChannel, RepeatChanneld, SqueezeDim, SqueezeDimd
-from gpuload.transforms.utility.items import ConcatItemsd, CopyItemsd, DeleteItemsd, Identity, Identityd, SelectItemsd
+from gpuload.transforms.utility.items import (
+    ConcatItemsd,
+    CopyItemsd,
+    DeleteItemsd,
+    Identity,
+    Identityd,
+    RandIdentity,
+    SelectItemsd,
+)
 from gpuload.transforms.utility.labels import (
     AsDiscrete,
     AsDiscreted,
@@ -23,6 +31,8 @@ from gpuload.transforms.utility.loading import (
     LoadNifti,
     LoadNiftid,
 )
+from gpuload.transforms.utility.metadata import FromMetaTensord, ToMetaTensord
+from gpuload.transforms.utility.splitting import EnsureSameShaped, SplitDim, SplitDimd
 from gpuload.transforms.utility.types import (
     CastToType,
     CastToTyped,
@@ -30,6 +40,8 @@ from gpuload.transforms.utility.types import (
     EnsureTyped,
     ToDevice,
     ToDeviced,
+    ToNumpy,
+    ToNumpyd,
     ToTensor,
     ToTensord,
 )
@@ -48,8 +60,10 @@ __all__ = [
     "DeleteItemsd",
     "EnsureChannelFirst",
     "EnsureChannelFirstd",
+    "EnsureSameShaped",
     "EnsureType",
     "EnsureTyped",
+    "FromMetaTensord",
     "Identity",
     "Identityd",
     "LabelToMask",
@@ -62,15 +76,21 @@ __all__ = [
     "LoadNiftid",
     "MapLabelValue",
     "MapLabelValued",
+    "RandIdentity",
     "RandLambda",
     "RandLambdad",
     "RepeatChannel",
     "RepeatChanneld",
     "SelectItemsd",
+    "SplitDim",
+    "SplitDimd",
     "SqueezeDim",
     "SqueezeDimd",
     "ToDevice",
     "ToDeviced",
+    "ToMetaTensord",
+    "ToNumpy",
+    "ToNumpyd",
     "ToTensor",
     "ToTensord",
 ]

@@ -34,6 +34,14 @@ class Identity(ArrayTransform):
 class Identityd(DictForm, form=Identity): ...
 
 
+class RandIdentity(Identity):
+    """Changes nothing, and ends caching: the steps after it run for every batch."""
+
+    @property
+    def is_cacheable(self) -> bool:
+        return False
+
+
 class _ChangesKeys(ArrayTransform):
     """Holds the arguments of a transform that has only a dict form."""
 

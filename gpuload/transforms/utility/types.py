@@ -128,6 +128,27 @@ class ToTensor(Conversion):
 class ToTensord(DictForm, form=ToTensor): ...
 
 
+class ToNumpy(Conversion):
+    """Hands the value over as a NumPy array, which carries no affine."""
+
+    dtype: DType = None
+    wrap_sequence: bool = True
+
+    @property
+    def gives_numpy(self) -> bool:
+        return True
+
+    def convert(self, value: Any) -> Any:
+        """Python's floats stay float64, as NumPy has them. Through torch they would become float32."""
+        is_wrapped = isinstance(value, list | tuple) and self.wrap_sequence
+        if is_wrapped and _is_numeric(value):
+            return np.asarray([self.convert(entry) for entry in value])
+        return super().convert(np.asarray(value) if isinstance(value, float) else value)
+
+
+class ToNumpyd(DictForm, form=ToNumpy): ...
+
+
 class CastToType(Conversion):
     """Converts to `dtype`. Whole types truncate, then wrap around."""
 
