@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING
 from itertools import chain
@@ -30,15 +28,6 @@ Version = int | str | None
 _MARKS = "__gpuload_marks__"
 # An ordinary attribute of a marked class, so it is part of the disk cache's key as the others are.
 _VERSION = "_gpuload_version"
-
-
-class OneAtATime:
-    """The user's code need not be thread-safe, so only one thread is ever inside any of it."""
-
-    lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=lambda: setattr(OneAtATime, "lock", threading.RLock()))
 
 
 class Marked:
@@ -173,9 +162,9 @@ class OwnStep(Step):
         images = image_keys(values)
         return packed(form, {key: function(value) if key in images else value for key, value in values.items()})
 
-    def call_on_batch(self, batch: Any, names: Callable[[], str], setting: Setting | None = None) -> Any:
+    def call_on_batch(self, batch: Any, names: Callable[[], str], setting: Setting) -> Any:
         with (
-            setting.own_code.held(self.is_thread_safe) if setting else OneAtATime.lock,
+            setting.own_code.held(self.is_thread_safe),
             blamed(self, names),
             stage("own step", self.name),
         ):

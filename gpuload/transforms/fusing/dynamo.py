@@ -109,7 +109,8 @@ def _require_blind(guards: Sequence[str], traced: Sequence[types.CodeType]) -> N
     for code in traced:
         if code.co_filename == __file__ or code.co_filename.startswith(_TORCH):
             continue
-        names = set(code.co_names)
+        names = {*code.co_names, *(text for text in code.co_consts if text == "MetaTensor")}
+        names -= {"__class__"} if "__name__" in names else set()  # for a message, as in MONAI's key_iterator
         if asked := names & (_UNSEEN | (_LOOKS_INSIDE & builtins)):
             raise Refused(f"asks for more than an image's values, with {min(asked)}")
         if "isinstance" in names and not names & {"Tensor", "ndarray"}:

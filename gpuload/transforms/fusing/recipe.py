@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from gpuload.core.own_code import OwnCodeLock
 from gpuload.primitives.items import Sample
 from gpuload.primitives.program import Position
 from gpuload.primitives.steps import Placed, Step, borrowed, run_samples
@@ -68,7 +67,7 @@ class Functions:
             function.rehearse = self._rehearse
         for index in range(min(len(data), _MOST_TRIES)):
             if not all(function.is_decided for function in self._functions.values()):
-                self._rehearse(index, 0, setting.own_code)
+                self._rehearse(index, 0, setting)
         for function in self._functions.values():
             if not function.is_decided:
                 function.give_up("could not be read, because the first samples could not be built")
@@ -91,10 +90,10 @@ class Functions:
         """The recipe as it stands. Each step stays the same object for as long as it is good."""
         return [placed._replace(step=self._step(placed)) for placed in self.original]
 
-    def _rehearse(self, index: int, seed: int, own_code: OwnCodeLock) -> None:
+    def _rehearse(self, index: int, seed: int, met_in: Setting) -> None:
         """A fault is passed over here. It comes up when the sample is really built."""
         with suppress(Exception):
-            self._run(index, seed, replace(self._setting, own_code=own_code))
+            self._run(index, seed, replace(self._setting, device=met_in.device, own_code=met_in.own_code))
 
     def _run(self, index: int, seed: int, setting: Setting) -> None:
         item, waiting = self.data[index], list[Placed]()

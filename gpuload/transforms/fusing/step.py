@@ -90,7 +90,7 @@ class Fused(Step):
         for row in rows:
             if (found := translations.serving(given, given.sketch(row))) is None:
                 sample, seed = int(scope.rows.sample[row]), int(scope.rows.sample_seeds[row])
-                rehearse = partial(translations.rehearse, sample, seed, scope.setting.own_code)
+                rehearse = partial(translations.rehearse, sample, seed, scope.setting)
                 raise StepChanged(partial(self._settle, given, row, rehearse))
             served.append(found)
         return given, served, places

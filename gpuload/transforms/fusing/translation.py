@@ -92,10 +92,11 @@ def example_for(calls: tuple[Call, ...], sketch: Sketch) -> Example:
     return Example(calls, tuple(key for key, _ in sketch), tuple(listed), tuple(arrays))
 
 
-def outer_inputs(match: Match, example: Example) -> list[bytes]:
-    """The graph's inputs that are neither images nor sizes: the floats and tensors that the functions found."""
-    tensors = (value for value in match.inputs if isinstance(value, torch.Tensor))
-    return [_outer(t).numpy().tobytes() for t in tensors if not any(t is given for given in example.listed)]
+def other_inputs(match: Match, example: Example) -> list[object]:
+    """The graph's inputs but for the images: sizes, and the numbers and tensors that the functions found."""
+    images = [given for given in example.listed if isinstance(given, torch.Tensor)]
+    others = (value for value in match.inputs if not any(value is image for image in images))
+    return [_outer(value).numpy().tobytes() if isinstance(value, torch.Tensor) else value for value in others]
 
 
 def _outer(tensor: torch.Tensor) -> torch.Tensor:
@@ -183,4 +184,4 @@ def described(match: Match, example: Example) -> Sequence[Any]:
         else (getattr(node.target, "__name__", ""), str(torch.fx.node.map_arg((node.args, node.kwargs), places.get)))
         for node in module.graph.nodes
     ]
-    return operations, outer_inputs(match, example)
+    return operations, [value for value in other_inputs(match, example) if isinstance(value, bytes)]

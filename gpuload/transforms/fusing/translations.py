@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.core.own_code import OwnCodeLock
 from gpuload.primitives.items import Key, Sample
 from gpuload.primitives.program import Program
 from gpuload.primitives.steps import Placed
@@ -55,8 +54,8 @@ class Translations:
     Once there is a `refusal`, the step must run as Python. Only `study` runs Dynamo or the user's code.
     """
 
-    # It takes a sample's index and seed, and the dataset's lock, and brings that sample to `study`.
-    rehearse: Callable[[int, int, OwnCodeLock], None]
+    # It takes a sample's index and seed, and the setting in which it was met, and brings that sample to `study`.
+    rehearse: Callable[[int, int, Setting], None]
 
     def __init__(self, body: Body, name: str) -> None:
         self.body, self._name = body, name
@@ -69,7 +68,7 @@ class Translations:
         self.lock = threading.RLock()
         self._reader: Reader | None = None
         # An example for each reading, and the numbers that the functions then found outside the sample.
-        self._watched: dict[Reading, tuple[Example, list[bytes]]] = {}
+        self._watched: dict[Reading, tuple[Example, list[object]]] = {}
         self._checked: dict[Hashable, Outcome] = {}
         self._served: dict[Hashable, Served] = {}
 
@@ -100,7 +99,7 @@ class Translations:
     def _variables_have_changed(self) -> bool:
         for reading, (example, found) in self._watched.items() if self.reads_variables else ():
             match = self._reader and self._reader.match(example)
-            if not match or match.reading is not reading or translation.outer_inputs(match, example) != found:
+            if not match or match.reading is not reading or translation.other_inputs(match, example) != found:
                 return True
         return False
 
@@ -120,7 +119,7 @@ class Translations:
                 return None
             self._admit(key, check(found, numbers), given)
             self.described = self.described or translation.described(match, example)
-        self._watched.setdefault(match.reading, (example, translation.outer_inputs(match, example)))
+        self._watched.setdefault(match.reading, (example, translation.other_inputs(match, example)))
         self._served[given.kind, sketch] = self._checked[key], numbers
         return self._checked[key], numbers
 

@@ -20,7 +20,7 @@ from gpuload.transforms.utility.axes import SqueezeDim, own_axis
 
 
 class SplitDim(ArrayTransform):
-    """Gives a list with one image for each index along `dim`. With `update_meta`, a slice's affine says where it lay."""
+    """Gives a list with an image for each index along `dim`. With `update_meta`, a slice's affine follows it."""
 
     dim: int = -1
     keepdim: bool = True
