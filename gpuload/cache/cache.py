@@ -18,7 +18,7 @@ from gpuload.cache.budgets import DEFAULT_VRAM, host_budget, vram_budget
 from gpuload.cache.builder import Builder, missing_files, missing_files_error
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.filling import fill
-from gpuload.cache.fingerprint import Identifier
+from gpuload.cache.identity import Identifier
 from gpuload.cache.packing_rule import packed_if_smaller, room_for_plain
 from gpuload.cache.shared_rows import SharedRows
 from gpuload.cache.tiers import Tiers, is_tolerated, setting_for

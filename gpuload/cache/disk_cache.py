@@ -17,7 +17,8 @@ from gpuload.cache.disk.images import is_all_packed, read_slab
 from gpuload.cache.disk.keys import Recipe
 from gpuload.cache.disk.tier import DiskTier
 from gpuload.cache.entries import Entries, Tier
-from gpuload.cache.fingerprint import Identifier, digest
+from gpuload.cache.fingerprint import digest
+from gpuload.cache.identity import Identifier
 from gpuload.cache.memory_cache import MemoryCache
 from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError

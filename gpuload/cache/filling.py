@@ -62,4 +62,6 @@ def _fill_on_threads(tiers: Tiers, samples: Array, workers: int, thorough: bool)
         pool.shutdown(cancel_futures=True)
         tiers.flush()
         tiers.memory.rebalance()
-        tiers.device.synchronize_and_trim()  # the working memory is the model's again
+        trim = tiers.device.trim_later()  # the working memory is the model's again
+        if thorough:  # the user asked for this fill, so it does not hold up a training loop
+            trim.result()

@@ -1,4 +1,4 @@
-"""Digests of what a cached result depends on: the head's steps, the sample, and its files."""
+"""Digests of Python values, code included, that are the same in every process."""
 
 from __future__ import annotations
 
@@ -13,37 +13,20 @@ import sys
 import sysconfig
 import types
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from gpuload import io
-from gpuload.primitives.items import Key, is_image, unpacked
-from gpuload.primitives.steps import Placed, Step, keys_written
+from gpuload.primitives.items import Key, unpacked
+from gpuload.primitives.steps import Step
 from gpuload.transforms.own import Marked, OwnStep
-from gpuload.transforms.utility.loading import revisions
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _PLAIN = (str, int, float, complex, bool, bytes, type(None), range, slice, torch.dtype, torch.device, np.dtype)
-# A larger folder is no single scan, and would be too slow to list for every sample.
-_MOST_FILES = 5000
 _NUMBERED_GPU = re.compile(r"cuda:\d+")
-
-# A file's path, size, and the times of its last write and last change. The latter cannot be set back.
-FileState = tuple[str, int, int, int]
-
-
-def file_state(path: str | os.PathLike[str]) -> FileState:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return os.path.abspath(path), -1, 0, 0
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_library(module: str | None) -> bool:
@@ -61,7 +44,9 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-class _Digest:
+class Digest:
+    """A running hash. A value `of_sample` that cannot be told from others matches none of them."""
+
     def __init__(self, of_sample: bool = False, own_gpu: torch.device | None = None) -> None:
         self.hash = xxhash.xxh3_128()
         self.other_gpus: set[str] = set()
@@ -202,123 +187,16 @@ class _Digest:
 
 def digest(value: Any) -> str:
     """A digest is the same in every process for equal data and equal code, along with the helpers that it calls."""
-    state = _Digest()
+    state = Digest()
     state.add(value)
     return state.hash.hexdigest()
 
 
 def digest_for_any_rank(value: Any, place: torch.device) -> tuple[str, frozenset[str]]:
     """A digest in which the number of the rank's own GPU does not count, and the other GPUs that `value` names."""
-    state = _Digest(own_gpu=place)
+    state = Digest(own_gpu=place)
     state.add(value)
     return state.hash.hexdigest(), frozenset(state.other_gpus)
-
-
-class Identity(NamedTuple):
-    """What decides a sample's result. The `digest` covers the paths, sizes and times of its `files`.
-
-    `passed` are the sample's values that the head never looks at, and `read` has None in their place. `paths` are
-    those that the head loads, and `traits` whatever else decides the result.
-    """
-
-    digest: str
-    files: list[FileState]
-    passed: dict[Key, Any]
-    read: list[tuple[Key, Any]]
-    paths: list[str]
-    traits: tuple[Any, ...]
-
-    def path_texts(self) -> list[str]:
-        """The loaded paths as the data list spells them, which is how they appear in the results."""
-        texts = (text for _, value in self.read for text in texts_in(value))
-        loaded = set(map(os.path.abspath, self.paths))
-        return [text for text in texts if {os.path.abspath(text), os.path.abspath(os.path.expanduser(text))} & loaded]
-
-
-def with_texts_replaced(value: Any, new: Mapping[str, str]) -> Any:
-    """`value` with other texts and paths in it, at any depth of plain containers."""
-    if isinstance(value, str):
-        return new.get(value, value)
-    if isinstance(value, PurePath):
-        return type(value)(new.get(str(value), value))
-    if type(value) is dict:
-        return {key: with_texts_replaced(inner, new) for key, inner in value.items()}
-    return type(value)(with_texts_replaced(inner, new) for inner in value) if type(value) in (list, tuple) else value
-
-
-class Identifier:
-    """Tells when two samples would give the same result under one head. `guarded` keys are checked for NaN."""
-
-    def __init__(self, head: Sequence[Placed], indexers: Sequence[Placed], guarded: frozenset[Key] | None) -> None:
-        self._loaders = [step for _, step, _ in head if step.preparation() is not None]
-        self.loads_files = bool(self._loaders)
-        self.has_own_steps = any(step.fallback for _, step, _ in head)
-        self._read = None if self.has_own_steps else keys_written(head)
-        if self._read is not None:  # a crop may name keys that hold the user's own lists of centres
-            named = (step.arguments.items() for _, step, _ in indexers)  # type: ignore[attr-defined]
-            self._read |= {value for pairs in named for name, value in pairs if name.endswith("indices_key")}
-        self._guarded = guarded
-
-    def paths(self, item: Any) -> list[str]:
-        return [path for step in self._loaders for path in step.paths(item)]
-
-    def passed(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
-        """Those of a sample's values that the head cannot read."""
-        read = self._read
-        return {} if read is None else {k: v for k, v in values.items() if k not in read and not is_image(v)}
-
-    def by_values(self, item: Any) -> str:
-        """A digest of the values that the head can read. It does not look at the files."""
-        (form, values), state = unpacked(item), _Digest(of_sample=True)
-        passed = self.passed(values)
-        state.values([(None, form), *((key, None if key in passed else value) for key, value in values.items())])
-        return state.hash.hexdigest()
-
-    def __call__(self, item: Any) -> Identity:
-        (form, values), paths = unpacked(item), self.paths(item)
-        files = [file_state(file) for path in paths for file in io.source_files(path)]
-        if self.has_own_steps:  # they may open any path
-            files += [file_state(path) for text in texts_in(item) for path in _files_at(text)]
-        passed = self.passed(values)
-        read = [(key, None if key in passed else value) for key, value in values.items()]
-        images = [] if self._guarded is None else [key for key, value in values.items() if is_image(value)]
-        unguarded = [key for key in images if key not in (self._guarded or ())]
-        marks = [mark for step in self._loaders for mark in revisions(step, item)]
-        name, state = getattr(form, "__name__", None), _Digest(of_sample=True)
-        state.text(name, files, unguarded)
-        state.values(read)
-        if marks:
-            state.text(marks)
-        return Identity(state.hash.hexdigest(), files, passed, read, paths, (name, unguarded, marks))
-
-    def by_content(self, identity: Identity, source_hash: str) -> str:
-        """A digest that stays the same when the files are copied, moved or touched. `source_hash` covers their bytes.
-
-        A step of the user's own may read a class from a folder's name, so with one of those the paths still count.
-        """
-        names, read = [path for path, *_ in identity.files], identity.read
-        if not self.has_own_steps:
-            # Of a listed file only the ending matters. Names within a folder may decide the order of its slices.
-            listed = set(map(os.path.abspath, identity.paths))
-            names = ["".join(PurePath(p).suffixes[-2:]) if p in listed else os.path.basename(p) for p in names]
-            numbers = {text: f"\0file {number}" for number, text in enumerate(identity.path_texts())}
-            read = with_texts_replaced(read, numbers)
-        state = _Digest(of_sample=True)
-        state.text(source_hash, names, [size for _, size, *_ in identity.files], identity.traits)
-        state.values(read)
-        return state.hash.hexdigest()
-
-
-def _files_at(path: str) -> list[str]:
-    """The file itself, or those directly in a folder, such as the slices of a series."""
-    try:
-        with os.scandir(path) as listing:
-            found = list(islice(listing, _MOST_FILES + 1))
-    except (OSError, ValueError):
-        return [path] if os.path.isfile(path) else []
-    if len(found) > _MOST_FILES:
-        return []
-    return sorted(entry.path for entry in found if entry.is_file() and not entry.name.startswith("."))
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -17,7 +17,7 @@ from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.memory_tiers import SMALL_VALUE_BYTES, MemoryTiers
 from gpuload.cache.node_tier import NodeTier, SharedSlab
 from gpuload.cache.object_sizes import ValueSizes
-from gpuload.cache.packing_rule import PackingRule, plain_bytes, room_for_plain
+from gpuload.cache.packing_rule import PackingRule, room_for_plain
 from gpuload.cache.segments import Segment
 from gpuload.core.memory import ranks_on_node
 from gpuload.core.options import Options
@@ -114,7 +114,7 @@ class MemoryCache:
         if (wanted := self._slower_than(Tier.HOST, samples)).any():
             self.tiers.value_bytes[:, samples[wanted]] = self._measure(entries)[:, wanted]
             with accounts_lock():
-                self.packing.note(samples[wanted], plain_bytes(entries)[wanted])
+                self.packing.note(samples[wanted], entries.plain_bytes[wanted])
             if self.packs and self.packing.would_fit(self.room):
                 entries = self.packing.packed(entries)
             if (node := self.usable_node) is not None:

@@ -17,7 +17,8 @@ import torch
 
 from gpuload.cache.budgets import accounts_lock
 from gpuload.cache.entries import ADDRESS, Entries, Slab, Structure, Tier
-from gpuload.cache.fingerprint import Identity, digest
+from gpuload.cache.fingerprint import digest
+from gpuload.cache.identity import Identity
 from gpuload.cache.memory_tiers import MemoryTiers, relocated
 from gpuload.cache.node_memory import NodeMemory, Record, record_bytes
 from gpuload.cache.shared_rows import put_values

@@ -10,10 +10,8 @@ import torch
 from gpuload.backend import Device
 from gpuload.cache.budgets import TierBudget
 from gpuload.cache.builder import Builder
-from gpuload.cache.entries import EXTENT, FORMAT, Entries
+from gpuload.cache.entries import Entries
 from gpuload.cache.packing import pack_slab
-from gpuload.core.sizes import aligned
-from gpuload.primitives.source import ITEM_SIZES
 from gpuload.primitives.structs import Array
 
 # Packed samples cost more to read, which a smaller saving than this does not make up for.
@@ -24,18 +22,6 @@ def room_for_plain(device: Device, budgets: Sequence[TierBudget], held: Sequence
     """The bytes that a cache, which now has `held`, may expect in its fastest memory. On a CPU both tiers are that."""
     vram, host = (max(0, budget.expected_limit - budget.used + own) for budget, own in zip(budgets, held, strict=True))
     return vram if device.is_gpu else vram + host * ranks
-
-
-def plain_bytes(entries: Entries) -> Array:
-    """What the images of each sample of one slab take when they are not packed."""
-    traits = entries.structures[0].traits
-    channels, cells = (
-        np.array([0 if image is None else image.channels for image in traits]),
-        entries.cells[:, : len(traits)],
-    )
-    return np.asarray(
-        aligned(channels * cells[:, :, EXTENT].prod(axis=2) * ITEM_SIZES[cells[:, :, FORMAT]]).sum(axis=1)
-    )
 
 
 def packed_if_smaller(entries: Entries, device: Device) -> Entries:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuload.cache.entries import Entries
-from gpuload.cache.fingerprint import Identifier
+from gpuload.cache.identity import Identifier
 from gpuload.primitives.items import Key, unpacked
 from gpuload.primitives.structs import Array, Mask
 

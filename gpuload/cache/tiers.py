@@ -20,7 +20,8 @@ from gpuload.cache.claims import Claims, share_work
 from gpuload.cache.disk.blob import Damaged
 from gpuload.cache.disk_cache import DiskCache, Fetched, Found, recipe_of
 from gpuload.cache.entries import Entries, Tier
-from gpuload.cache.fingerprint import Identifier, Identity, digest
+from gpuload.cache.fingerprint import digest
+from gpuload.cache.identity import Identifier, Identity
 from gpuload.cache.memory_cache import MemoryCache, Watcher
 from gpuload.cache.node_tier import NodeTier
 from gpuload.cache.shared_rows import SharedRows, put_values

@@ -109,6 +109,18 @@ def test_ranks_with_other_files_or_values_keep_their_own(rank, files):
     assert second.cache.stats().decoded == 4
 
 
+def test_a_new_list_is_shared_again_with_nothing_decoded(rank, files, monkeypatch):
+    ranks = [rank(files), rank(files)]
+    assert_as_alone(ranks, files, epochs=1)
+    for dataset in ranks:
+        with monkeypatch.context() as patch:
+            patch.setenv("LOCAL_WORLD_SIZE", "2")
+            node_tier._joined.clear()
+            dataset.set_data(files[:1:-1])
+    assert_as_alone(ranks, files[:1:-1], epochs=3)
+    assert [dataset.cache.stats().decoded for dataset in ranks] == [0, 0]
+
+
 def test_values_that_cannot_be_sent_stay_with_their_rank(rank, files):
     step = gpuload.deterministic(lambda item: item | {"lock": threading.Lock()})
     for dataset in [rank(files, steps=[recipe()[0], step]) for _ in range(2)]:

@@ -56,3 +56,22 @@ def test_noise_stays_plain(device):
     loader = loader_of(device, lambda seed: volume((1, 32, 32, 32), seed), vram_budget=2 * PLAIN_BYTES)
     loader.cache.fill()
     assert held(loader)[:2] == (2, 0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_budgets_at_any_time_keep_the_cap_and_the_batches(device, seed):
+    def mixed(number):
+        return sparse(number) if number % 3 else volume((1, 32, 32, 32), number)
+
+    rng, sizes = np.random.default_rng(seed), [0, 20_000, PLAIN_BYTES, 3 * PLAIN_BYTES, 10**9]
+    loader, roomy = loader_of(device, mixed, runtime_cache=True), loader_of(device, mixed, vram_budget="1GB")
+    for _ in range(3):
+        for batch, wanted in zip(loader, roomy, strict=True):
+            assert_identical(batch, wanted)
+            vram, host = rng.choice(sizes, 2).tolist()
+            loader.cache.set_budget(vram=vram, host=host)
+            stats = loader.cache.stats()
+            assert 0 <= stats.vram_bytes <= vram and 0 <= stats.host_bytes <= host
+    loader.cache.set_budget(vram=0, host=0)
+    stats = loader.cache.stats()
+    assert (stats.vram_bytes, stats.host_bytes, stats.vram_items, stats.host_items) == (0, 0, 0, 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from gpuload.cache.fingerprint import FileState
+from gpuload.cache.identity import FileState
 
 # Half of the digest of the files' states; its other half, XOR a checksum of the hash; and the hash of the bytes.
 _RECORD = struct.Struct("<QQ16s")

@@ -18,7 +18,8 @@ import xxhash
 from gpuload.cache.disk.hashes import KnownHashes
 from gpuload.cache.disk.jobs import OwnJob
 from gpuload.cache.disk.store import Store, formats_in
-from gpuload.cache.fingerprint import Identifier, Identity, digest, digest_for_any_rank, file_state
+from gpuload.cache.fingerprint import digest, digest_for_any_rank
+from gpuload.cache.identity import Identifier, Identity, file_state
 from gpuload.core.memory import cores
 from gpuload.core.threads import shared_map
 from gpuload.primitives.steps import Placed

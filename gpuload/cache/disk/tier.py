@@ -20,7 +20,7 @@ from gpuload.cache.disk.keys import Keys, Recipe
 from gpuload.cache.disk.store import Store, claims_in
 from gpuload.cache.disk.writer import Encoded, Writer
 from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, PACKED_BYTES, PALETTE, Entries, Structure, Tier
-from gpuload.cache.fingerprint import Identifier, Identity, with_texts_replaced
+from gpuload.cache.identity import Identifier, Identity, with_texts_replaced
 from gpuload.cache.packing import pack_slab
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.sizes import aligned

@@ -12,7 +12,7 @@ from gpuload.cache.disk import blob
 from gpuload.cache.disk.hashes import hash_files
 from gpuload.cache.disk.lmdb_store import SUFFIX, LmdbStore
 from gpuload.cache.disk.store import FileStore, Listed, Store, formats_in
-from gpuload.cache.fingerprint import file_state
+from gpuload.cache.identity import file_state
 from gpuload.core.errors import DataError
 
 
