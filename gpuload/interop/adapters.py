@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +22,11 @@ def adapters() -> list[Adapter]:
         from gpuload.interop.monai.adapter import MONAI
 
         found.append(MONAI)
+    # The translation follows TorchIO's grids and attributes, which its other releases change.
+    if re.fullmatch(r"1\.2\.[1-9]\d*", getattr(sys.modules.get("torchio"), "__version__", "")):
+        from gpuload.interop.torchio.adapter import TORCHIO
+
+        found.append(TORCHIO)
     return found
 
 
