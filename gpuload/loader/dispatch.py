@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, IterableDataset, default_collate
 
+from gpuload.backend.compiler import compiler
 from gpuload.cache.cache import Cache, share_of
 from gpuload.cache.disk.lmdb_store import LmdbStore
 from gpuload.cache.disk.store import FileStore
@@ -259,7 +261,11 @@ class Dispatcher:
 
     def _fused(self, split: Split, data: Sequence[Any], options: Options) -> Split:
         earlier = self._earlier_splits.pop(0) if self._earlier_splits else None
-        return split.fused(data, setting_for(data, split, options), earlier) if split.has_unread_functions else split
+        if not split.has_unread_functions:
+            return split
+        # A trainer may not have set this rank's GPU yet, so the sample is built on the CPU if kernels can run there.
+        options = replace(options, device="cpu") if shutil.which(compiler()[0]) else options
+        return split.fused(data, setting_for(data, split, options), earlier)
 
     def _reason_to_keep_workers(
         self, split: Split, repeated: list[Placed], start: Contents, contents: Contents

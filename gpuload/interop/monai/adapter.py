@@ -11,7 +11,7 @@ from monai.utils import get_seed
 
 from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.monai import datasets, translate
-from gpuload.interop.monai.arguments import places_of_arguments
+from gpuload.interop.monai.arguments import makes_list, places_of_arguments
 from gpuload.interop.monai.meta_tensors import MetaTensors, as_tagged, geometry_of
 from gpuload.interop.origins import Unsupported, originals_of
 from gpuload.interop.protocol import Adapter, Contents, Place
@@ -26,7 +26,7 @@ def _lists_made_by(step: Any) -> int:
     if isinstance(step, M.Compose):
         counts = [_lists_made_by(inner) for inner in step.transforms]
         return max(counts, default=0) if isinstance(step, M.OneOf) else sum(counts)
-    return int(isinstance(step, M.MultiSampleTrait))
+    return int(makes_list(step))
 
 
 class MonaiAdapter(Adapter):

@@ -11,9 +11,9 @@ import monai.transforms as M
 import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta, list_data_collate
-from monai.transforms.traits import MultiSampleTrait
 
 from gpuload.interop.batch_form import BatchForm, Finish, KnownRows
+from gpuload.interop.monai.arguments import makes_list
 from gpuload.interop.monai.batch_meta import OTHER_META, Headers, blank_meta, item_meta, rows_meta
 from gpuload.interop.monai.deferred import DeferredList
 from gpuload.interop.monai.operations import TAKEN_OVER, applied_operations, fused_keys, with_keys
@@ -32,7 +32,9 @@ _CONVERSIONS = (M.EnsureType, M.EnsureTyped, M.ToTensor, M.ToTensord)
 _KEEP_THE_TYPE = (
     *(M.CastToType, M.CastToTyped, M.ClassesToIndicesd, M.ConcatItemsd, M.CopyItemsd, M.DeleteItemsd),
     *(M.FgBgToIndicesd, M.SelectItemsd, M.ToDevice, M.ToDeviced),
+    *(M.RandIdentity, M.SplitDim, M.SplitDimd),
 )
+_MAKE_PLAIN = (M.FromMetaTensord, M.ToNumpy, M.ToNumpyd)
 _END = (1 << 62,)
 
 
@@ -53,12 +55,7 @@ class MetaTensors(BatchForm):
     def __init__(self, steps: Sequence[Placed]) -> None:
         self._steps = list(steps)
         self._types: dict[tuple[Key, Position], bool | None] = {}
-        cutting = (
-            original
-            for _, step, _ in steps
-            for original in originals_of(step).values()
-            if isinstance(original, MultiSampleTrait)
-        )
+        cutting = (original for _, step, _ in steps for original in originals_of(step).values() if makes_list(original))
         self._crops = [getattr(original, "cropper", original) for original in cutting]
         self._headers: dict[Key, Headers] = {}
 
@@ -77,6 +74,8 @@ class MetaTensors(BatchForm):
                     decided = None
                 elif isinstance(original, _CONVERSIONS):
                     decided = bool(getattr(original, "converter", original).track_meta)
+                elif isinstance(original, _MAKE_PLAIN):
+                    decided = False
                 elif original is not None and not isinstance(original, _KEEP_THE_TYPE):
                     decided = True
             self._types[key, until] = decided
