@@ -245,14 +245,15 @@ class FusedFetcher(Fetcher):
         if self.files is not None and self.files.refresh():
             self.cache.replace(self.cache.data)
         tiers, below = self.cache.tiers, None if self._subset is None else self.samples()
-        planner, threads = self._planner, self._threads or tiers.workers
+        planner = self._planner
         if planner is None or not planner.serves(tiers, below):
+            threads = self._threads or tiers.workers
             tail = Tail(self.split, tiers.setting, self.delivery, threads)
             self._planner = planner = Planner(tiers, tail, below, threads, loader)
             self._prepared, planner.files = None, self.files
         if samples is not self._prepared and not np.array_equal(samples, self._prepared):  # type: ignore[arg-type]
             tiers.check_files(planner.in_cache(samples))
             if tiers.options.fills_first and not reads_a_part:
-                fill(tiers, planner.in_cache(samples), tiers.options.workers or threads)
+                fill(tiers, planner.in_cache(samples), tiers.options.workers or self._threads or None)
         self._prepared = samples
         return planner

@@ -56,7 +56,7 @@ class PassIterator(Iterator[Any]):
             with suppress(TypeError):
                 self._last = len(loader)
         self._counted, schedule = (run.stream.epoch, run.stream.repeat), run.schedule
-        self._read_for = schedule.read_for if isinstance(schedule, SamplerSchedule) and schedule.lookahead else None
+        self._read_for = schedule.read_for if isinstance(schedule, SamplerSchedule) and schedule.needs_reading else None
         return run
 
     def _open(self) -> Cursor:
@@ -117,8 +117,9 @@ class PassIterator(Iterator[Any]):
         assert run is not None
         if number == self._end:
             raise self._finish()
-        if self._read_for is not None:
-            self._read_for(number)
+        if self._read_for is not None and not self._read_for(number):
+            self._pipeline.fetcher.close()
+            cursor = self._reopen()
         try:
             if self._arguments is not None and self._arguments.may_have_changed() and self._pipeline.follow_arguments():
                 cursor = self._reopen()

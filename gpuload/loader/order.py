@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 
 from gpuload.core.draws import derive
 from gpuload.loader.epochs import Epochs, Stream
-from gpuload.loader.samplers import OwnSampler, ShardSampler, is_inert, reads_a_part, sampler_with_epoch
+from gpuload.loader.samplers import OwnSampler, ShardSampler, is_inert, is_listed, reads_a_part, sampler_with_epoch
 from gpuload.loader.schedule import OwnSchedule, SamplerSchedule, Schedule, copy_of
 from gpuload.loader.sharding import rank_and_world
 from gpuload.primitives.items import detached
@@ -176,6 +176,8 @@ class Order:
         else:
             batches, lookahead = self._with_own_generator(given[0], order), given[1]
         batched = SamplerSchedule(np.arange(size), seed_of(draws), draws.epoch, batches, lookahead)
+        if given is None and size and is_listed(sampler):
+            batched.guess_from(self._batches(loader, None))
         return Pass(
             batched, 0, None, 0 if given and size else done, stream, draws, given is None and reads_a_part(sampler)
         )

@@ -46,6 +46,11 @@ def is_inert(sampler: Any) -> bool:
     return name in _INERT and ((inner := _INERT[name]) is None or is_inert(getattr(sampler, inner)))
 
 
+def is_listed(sampler: Any) -> bool:
+    """Whether reading a sampler has no effect, although the loop may change what it holds."""
+    return type(sampler.sampler if type(sampler) is BatchSampler else sampler) in (list, np.ndarray)
+
+
 def gives_numbers(sampler: Any) -> bool:
     """Whether each entry of a sampler is sure to be one index, and no list of them."""
     if isinstance(sampler, list | tuple | np.ndarray):

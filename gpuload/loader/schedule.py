@@ -120,9 +120,11 @@ class SamplerSchedule(Schedule):
     def __init__(self, samples: Array, seed: int, epoch: int, batches: Iterable[Any], lookahead: int | None) -> None:
         super().__init__(samples, seed)
         self._epoch, self.lookahead, self._position = epoch, lookahead, 0
-        self._source = map(copy_of, batches)
+        self._source: Iterator[Any] = map(copy_of, batches)
         self._read: list[Any] = []
         self._first = 0  # The number of the first batch in `_read`.
+        self._real: Iterator[Any] | None = None
+        self._lag = self._checked = 0
 
     def _forget_before(self, first: int) -> None:
         passed = self._read[: first - self._first]
@@ -130,9 +132,37 @@ class SamplerSchedule(Schedule):
         del self._read[: len(passed)]
         self._first, self._position = first, self._position + sum(map(len, passed))
 
-    def read_for(self, number: int) -> None:
-        """Reads as far as torch's loader would have, by the time that it hands out batch `number`."""
-        self._read += islice(self._source, max(0, number + (self.lookahead or 0) + 1 - self._first - len(self._read)))
+    def guess_from(self, batches: Iterable[Any]) -> None:
+        """Plans ahead from a second reading of the sampler, for as long as `read_for` finds that it was right."""
+        self._real, self._source = self._source, map(copy_of, batches)
+        self._lag, self.lookahead = self.lookahead or 0, None
+
+    @property
+    def needs_reading(self) -> bool:
+        return bool(self.lookahead) or self._real is not None
+
+    def _read_until(self, number: int) -> None:
+        self._read += islice(self._source, max(0, number + 1 - self._first - len(self._read)))
+
+    def read_for(self, number: int) -> bool:
+        """Reads as far as torch's loader would have, by the time that it hands out batch `number`.
+
+        Returns False if that shows a guess to have been wrong, so that what was planned must go.
+        """
+        if self._real is None:
+            self._read_until(number + (self.lookahead or 0))
+            return True
+        while self._checked <= number + self._lag:
+            real, at = next(self._real, None), self._checked - self._first
+            if at >= len(self._read):
+                self._read_until(self._checked)
+            self._checked += 1
+            guess = None if at >= len(self._read) else self._read[at] if at >= 0 else real
+            if real is not guess and (real is None or guess is None or list(real) != list(guess)):
+                self._read[at:] = [] if real is None else [real]
+                self._source, self._real, self.lookahead = self._real, None, self._lag
+                return False
+        return True
 
     def span(self, first: int, rows: int) -> Span:
         self._forget_before(first)

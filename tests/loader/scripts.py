@@ -159,6 +159,8 @@ def set_epoch(loader, turn):
 def move_on(loader, turn):
     if isinstance(loader.sampler, Curriculum):
         loader.sampler.level += 1
+    elif isinstance(loader.sampler, list):
+        loader.sampler[-1:] = [turn % COUNT] * (1 + (len(loader.sampler) < 7))
 
 
 def seed_torch(loader, turn):

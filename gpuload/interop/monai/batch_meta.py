@@ -98,7 +98,10 @@ class Headers:
     def cutter(
         self, image: Written, samples: Array, starts: list[int], crops: int | None
     ) -> Callable[[int, int], dict[str, Any]] | None:
-        """Returns a function from a range of rows to their `meta`, or None if the rows' headers are unlike."""
+        """Returns a function from a range of rows to their `meta`, or None if the rows' headers are unlike.
+
+        It hands out the memory of those rows, so it must be asked for each only once.
+        """
         distinct, rows, which = np.unique(samples, return_index=True, return_inverse=True)
         packed = [self._of(image, sample, row) for sample, row in zip(distinct.tolist(), rows.tolist(), strict=True)]
         layout, names = packed[0].layout, packed[0].texts.keys()
@@ -106,7 +109,7 @@ class Headers:
             return None
         records = np.ndarray(len(packed), layout, b"".join(one.numbers for one in packed))
         columns = {name: records[name].take(which, axis=0) for name in layout.names or ()}
-        columns["affine"] = affines = image.history.affines
+        columns["affine"] = affines = image.history.affines.copy()
         if "pixdim" in columns and columns["pixdim"].shape[1:] == (8,):
             columns["pixdim"][:, 1:4] = np.sqrt(np.einsum("rij,rij->rj", affines[:, :3, :3], affines[:, :3, :3]))
         if crops:
@@ -115,7 +118,7 @@ class Headers:
         numbers, from_numpy = list(columns.items()), torch.from_numpy
 
         def cut(first: int, end: int) -> dict[str, Any]:
-            meta: dict[str, Any] = {name: from_numpy(column[first:end].copy()) for name, column in numbers}
+            meta: dict[str, Any] = {name: from_numpy(column[first:end]) for name, column in numbers}
             for name, listed in texts.items():
                 meta[name] = listed[first:end]
             return meta

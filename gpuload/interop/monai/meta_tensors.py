@@ -143,11 +143,14 @@ class MetaTensors(BatchForm):
             key: self._headers.setdefault(key, Headers()).cutter(image, output.rows.sample, starts, self._crop_count)
             for key, image in tracked.items()
         }
+        row_by_row, is_cut = super().for_output(output), [False] * len(starts)
         if others or None in cutters.values():
-            return super().for_output(output)
+            return row_by_row
 
         def finish(batch: Any, number: int) -> Any:
-            first, end = starts[number : number + 2]
+            if is_cut[number]:  # An epoch is being replayed.
+                return row_by_row(batch, number)
+            is_cut[number], (first, end) = True, starts[number : number + 2]
             form, values = (dict, batch) if type(batch) is dict else unpacked(batch)
             for key, image in tracked.items() if get_track_meta() else ():
                 operations = DeferredList(partial(self._batch_operations, key, KnownRows(image, range(first, end))))
