@@ -99,7 +99,8 @@ class Collator:
         return not lists and not output.known
 
     def batch(self, tensors: Tensors, batch: int) -> Any:
-        return packed(self._form, {key: get(tensors, batch) for key, get in self._getters})
+        values = {key: get(tensors, batch) for key, get in self._getters}
+        return values if self._form is dict else packed(self._form, values)
 
 
 def _image(key: Key, image: Written, starts: list[int]) -> Callable[[Tensors, int], Any]:

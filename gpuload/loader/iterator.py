@@ -79,8 +79,9 @@ class PassIterator(Iterator[Any]):
         pipeline = self._pipeline
         fetcher = pipeline.fetcher
         loader = pipeline.torch_loader(self._loader) if fetcher.uses_torch_loader else self._loader
+        # Only the first cursor of a resumed pass has batches to make up for.
         self._cursor = fetcher.open(
-            run._replace(done=self._number - run.start if self._is_resumed(run) else 0), self._number, loader
+            run if self._number == run.start + run.done else run._replace(done=0), self._number, loader
         )
         self._arguments = None if pipeline.original.forks else pipeline.arguments
         self._watches_files, self._is_fused = fetcher.watches_files, fetcher.is_fused
@@ -90,9 +91,6 @@ class PassIterator(Iterator[Any]):
         if not fetcher.is_fused:  # torch's own iterator reads ahead.
             self._read_for = None
         return self._cursor
-
-    def _is_resumed(self, run: Pass) -> bool:
-        return self._number == run.start + run.done
 
     def close(self) -> None:
         """Stops the threads that work ahead. The pass can still go on."""

@@ -129,9 +129,11 @@ class Tail:
         if delivery.collate_fn is not None or not Collator.serves(output):
             return lambda number: self._of_samples(output.samples(run(number), number))
         collate, sent = Collator(output, self._collate_values).batch, delivery.sent
-        if delivery.form is None and not self.split.closing:
-            return lambda number: sent(collate(run(number), number))
         finish = None if delivery.form is None else delivery.form.for_output(output)
+        if not (self.split.closing or delivery.output_device or delivery.pin_memory):
+            if finish is None:
+                return lambda number: collate(run(number), number)
+            return lambda number: finish(collate(run(number), number), number)
 
         def make(number: int) -> Any:
             batch = collate(run(number), number)
