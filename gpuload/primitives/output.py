@@ -20,6 +20,9 @@ from gpuload.primitives.structs import Array, Pointer, Struct
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Scope, Traits, Volume
 
+# In one launch. Groups of like keys then share a kernel, however many the keys are.
+_MOST_KEYS = 4
+
 
 def launch_together(scope: Scope, writes: Sequence[tuple[Struct, Array]], voxels: Array) -> None:
     """One launch for several sinks, each with its own extent."""
@@ -87,9 +90,10 @@ def _write(volumes: Sequence[Volume], starts: Array) -> list[Written]:
             strides *= volume.channels
             strides[0] = 1
         writes.append(volume.sink(place.out, strides))
-    if volumes:
-        launch_together(volumes[0].scope, writes, reduce(np.add, (volume.voxels for volume in volumes)))
-        volumes[0].scope.program.note("write", frozenset().union(*(volume.steps for volume in volumes)))
+    for first in range(0, len(volumes), _MOST_KEYS):
+        group = slice(first, first + _MOST_KEYS)
+        launch_together(volumes[0].scope, writes[group], reduce(np.add, (volume.voxels for volume in volumes[group])))
+        volumes[0].scope.program.note("write", frozenset().union(*(volume.steps for volume in volumes[group])))
     return written
 
 

@@ -75,12 +75,15 @@ class Struct:
     `in` is spelled `inner`, because Python reserves that word.
     """
 
-    __slots__ = ("costly", "fields", "name", "static")
+    __slots__ = ("costly", "fields", "name", "nodes", "static")
 
     def __init__(self, name: str, /, *static: object, costly: Any = False, **fields: Array | Part) -> None:
         self.name, self.static, self.fields = name, static, fields
-        # Whether it is cheaper to store the result than to evaluate it twice.
-        self.costly: bool = costly or any(isinstance(part, Struct) and part.costly for part in fields.values())
+        self.costly: bool = costly  # whether it is cheaper to store the result than to evaluate it twice
+        self.nodes = int("inner" in fields)  # how many structs in the tree read an input
+        for part in fields.values():
+            if type(part) is Struct:
+                self.costly, self.nodes = self.costly or part.costly, self.nodes + part.nodes
 
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]

@@ -25,6 +25,8 @@ from gpuload.primitives.structs import Array, Mask, Pointer, Struct, compact, i3
 
 Layout = Literal["first", "last", "none"]
 
+_MOST_NODES = 24
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -209,8 +211,14 @@ class Volume:
             row = int(fails.argmax())
             raise DataError(cause(row), self.history.origin(row).source, self.key)
 
+    def _copy(self, **changes: Any) -> Volume:
+        """As dataclasses.replace, which would take a tenth of all planning."""
+        copy = object.__new__(Volume)
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
+
     def but(self, **traits: Any) -> Volume:
-        return replace(self, traits=self.traits._replace(**traits))
+        return self._copy(traits=self.traits._replace(**traits))
 
     def _is_split(self) -> bool:
         """Whether the expression already parts the rows of the mask from the rest."""
@@ -237,8 +245,7 @@ class Volume:
     def changed(self, **changes: Any) -> Volume:
         """The present step has had a hand in it, so it is a tensor from here on, whatever it came as."""
         traits = self.traits._replace(deliver=None) if self.traits.deliver == "numpy" else self.traits
-        usual: dict[str, Any] = {"steps": self.steps | {self.scope.position}, "traits": traits, "unwarped": None}
-        return replace(self, **usual | changes)
+        return self._copy(**{"steps": self.steps | {self.scope.position}, "traits": traits, "unwarped": None} | changes)
 
     def moved(self, extent: Array, voxel_map: Callable[[], Array] | None, **details: Any) -> Volume:
         """With a new extent in the rows of the mask, and a record of how it came about."""
@@ -250,7 +257,7 @@ class Volume:
             extent = np.where(scope.mask, extent, self.extent)
         after = extent[3 - self.ndim :]
         history = Moved(self.history, scope.position, scope.mask, self.shape, after, voxel_map, details)
-        return replace(self, extent=extent, history=history)
+        return self._copy(extent=extent, history=history)
 
     def noted(self, **details: Any) -> Volume:
         return self.moved(self.extent, None, **details)
@@ -299,6 +306,12 @@ class Volume:
         return self.becomes(
             Struct("Choice", on=node["on"], chosen=chosen, otherwise=node["otherwise"]), steps=frozenset()
         )
+
+    def bounded(self) -> Volume:
+        """Stored, if its expression has grown long. A compiler's time grows with the square of a kernel's length."""
+        if not isinstance(self.node, Struct) or self.node.nodes < _MOST_NODES or self.scope.mask is not None:
+            return self
+        return self if self.unwarped else self.stored().but(deliver=self.traits.deliver)
 
     def take(self, rows: Array, scope: Scope) -> Volume:
         fastest = None if self.fastest is None else take(self.fastest, rows)
