@@ -16,7 +16,7 @@ from gpuload.primitives.output import samples_of
 from gpuload.primitives.program import NeedsReadBack, Note, Position, Program
 from gpuload.primitives.structs import Array
 from gpuload.primitives.trace import Trace
-from gpuload.primitives.volume import Setting
+from gpuload.primitives.volume import Setting, Volume
 
 
 class Step:
@@ -157,6 +157,9 @@ def lower(trace: Trace, steps: Sequence[Placed]) -> Trace:
         trace.scope.position, trace.scope.lazy = position, lazy
         with blamed(step, names):
             type(step).lower(step, trace)  # MONAI has an argument called `lower`
+            for key, value in trace.values.items():
+                if isinstance(value, Volume):
+                    trace.values[key] = value.bounded()
     return trace
 
 
