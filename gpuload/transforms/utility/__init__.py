@@ -1,5 +1,6 @@
 """Transforms that load, convert and rearrange."""
 
+from gpuload.transforms.utility.affines import CopyAffined
 from gpuload.transforms.utility.axes import RepeatChannel, RepeatChanneld, SqueezeDim, SqueezeDimd
 from gpuload.transforms.utility.items import (
     ConcatItemsd,
@@ -56,6 +57,7 @@ __all__ = [
     "ConcatItemsd",
     "ConvertToMultiChannelBasedOnBratsClasses",
     "ConvertToMultiChannelBasedOnBratsClassesd",
+    "CopyAffined",
     "CopyItemsd",
     "DeleteItemsd",
     "EnsureChannelFirst",
