@@ -103,7 +103,12 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], Any], skips: Call
         return batch
     if isinstance(batch, tuple):
         return packed(type(batch), mapped)
-    changed: Any = copy.copy(batch)
+    changed: Any
+    if isinstance(batch, dict) and hasattr(batch, "set_data"):  # TorchIO's Image copies only what is not yet a batch.
+        changed = dict.__new__(type(batch))
+        vars(changed).update(vars(batch))
+    else:
+        changed = copy.copy(batch)
     for key, value in mapped.items():
         changed[key] = value
     return changed
