@@ -1,4 +1,4 @@
-"""Accelerate, which leaves gpuload's loaders as they are: they split themselves, and are saved like any other state.
+"""Accelerate, which leaves sharded loaders as they are: they split themselves, and are saved like any other state.
 
 accelerate launch examples/with_accelerate.py checkpoint
 """

@@ -29,7 +29,7 @@ class Segmenter(lightning.LightningModule):
 
 
 def loaders():
-    # Lightning splits only torch's loaders among the ranks, and restores a loader's state only in mid-epoch.
+    # Both arguments are optional. With shard, each rank caches only its share. The seed makes resuming exact.
     training = gpuload.wrap(toy_task.training_loader(), shard=True, seed=0)
     return training, gpuload.wrap(toy_task.validation_loader(), shard=True)
 

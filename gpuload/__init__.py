@@ -22,6 +22,16 @@ from gpuload.transforms.own import batched, deterministic
 
 register_translator(adopt)
 
+
+def __getattr__(name: str) -> object:
+    """Imports `gpuload.nnunet` at its first use, so that nobody else pays for it."""
+    if name != "nnunet":
+        raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
+    import gpuload.nnunet
+
+    return gpuload.nnunet
+
+
 __all__ = [
     "CacheDataset",
     "DataError",

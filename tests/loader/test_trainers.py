@@ -8,7 +8,9 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from monai.bundle import ConfigParser
 
+import gpuload
 from tests.launching import ROOT, run_script
 
 
@@ -85,3 +87,12 @@ def test_a_segmentation_script_learns_and_saves_on_the_scans_grids(example, shar
         mask, scan = nibabel.load(path), nibabel.load(task / "imagesTr" / path.name)
         assert mask.shape == scan.shape
         np.testing.assert_allclose(mask.affine, scan.affine, atol=1e-5)
+
+
+def test_the_override_for_bundles_in_the_docs():
+    [(name, value)] = re.findall(r'--(train#\S+) "\\(.*)"', (ROOT / "docs/wrap.md").read_text())
+    loader = {"_target_": "DataLoader", "dataset": {"_target_": "Dataset", "data": [{"id": 7}]}}
+    parser = ConfigParser({"train": {"dataloader": loader, "trainer": {"train_data_loader": "@train#dataloader"}}})
+    parser.update({name: value})
+    wrapped = parser.get_parsed_content(name)
+    assert isinstance(wrapped, gpuload.DataLoader) and [int(batch["id"]) for batch in wrapped] == [7]
