@@ -26,6 +26,8 @@ from gpuload.transforms.base import ArrayTransform
 from gpuload.transforms.own import marks_of
 
 FIELDS = "TorchIO's fields"
+# A mask that the user's function has made of an image waits for its step under this and the image's name.
+MASK_PREFIX = "TorchIO's mask of "
 VOXEL_KEYS = (tio.DATA, tio.AFFINE)
 IMAGE_KEYS = (*VOXEL_KEYS, tio.PATH, tio.STEM, tio.TYPE)
 # A reader of the user's own need not be thread-safe.
@@ -56,7 +58,7 @@ def _as_image(image: tio.Image) -> Image:
 
 
 def image_names(trace: Trace) -> list[Key]:
-    return [key for key in trace.visible_keys() if key != FIELDS]
+    return [key for key in trace.visible_keys() if key != FIELDS and not str(key).startswith(MASK_PREFIX)]
 
 
 def is_label(trace: Trace, name: Key) -> bool:

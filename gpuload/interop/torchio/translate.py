@@ -14,6 +14,7 @@ from gpuload import transforms as T
 from gpuload.interop.torchio import artefacts, deformations, grids, values
 from gpuload.interop.torchio.base import SubjectStep
 from gpuload.interop.torchio.fallback import Fallback
+from gpuload.interop.torchio.masks import Made, MaskFunction, is_own_function
 from gpuload.interop.torchio.subjects import IMAGE_KEYS, images_of
 from gpuload.transforms.arguments import require
 
@@ -60,11 +61,14 @@ class Translator:
         self._subjects = subjects
         images = (image for subject in subjects for image in images_of(subject).values())
         self._has_extra_keys = any(key not in IMAGE_KEYS for image in images for key in image)
+        self._may_have_new_images = False
 
     def step(self, transform: Any) -> Any:
         try:
             return self._translated(transform)
         except ValueError as reason:
+            is_known = is_untouched(transform) and transform.keep is None
+            self._may_have_new_images |= not is_known or transform.name.endswith("LabelsToImage")
             return Fallback(transform, str(reason), self._subjects, _always_repeats(transform))
 
     def _translated(self, transform: Any) -> Any:
@@ -76,7 +80,13 @@ class Translator:
         require(type(transform) in TWINS, "gpuload has no such transform")
         require(not (isinstance(transform, CROPS) and self._has_extra_keys), "it may drop the extra keys of an image")
         twin: Any = TWINS[type(transform)]
-        return twin(**{field.name: copy.deepcopy(getattr(transform, field.name)) for field in dataclasses.fields(twin)})
+        given = {field.name: getattr(transform, field.name) for field in dataclasses.fields(twin)}
+        function = given.get("masking_method")
+        if not is_own_function(function) or transform.probability < 1 or self._may_have_new_images:
+            return twin(**copy.deepcopy(given))
+        step = twin(**copy.deepcopy(given | {"masking_method": Made.BY_FUNCTION}))
+        names = dict.fromkeys(name for subject in self._subjects for name in transform.get_images_dict(subject))
+        return T.Compose([MaskFunction(function, list(names), transform.name), step]) if names else step
 
     def _composed(self, transform: Any) -> T.Compose:
         steps = [self.step(inner) for inner in inner_steps(transform)]
