@@ -41,7 +41,7 @@ class CheckResults(Step):
 
     @property
     def name(self) -> str:
-        return "check and pack"
+        return "check the results"
 
     def lower(self, trace: Trace) -> None:
         scope = trace.scope
@@ -53,7 +53,7 @@ class CheckResults(Step):
 
     def _checked(self, volume: Volume) -> tuple[Volume, Array]:
         transposed = volume.fastest is not None and (volume.fastest != 2).any()
-        # A cheap expression is evaluated again to be packed. A wide one would lose digits on its way to a narrow type.
+        # A cheap expression is evaluated again to be written. A wide one would lose digits on its way to a narrow type.
         is_worth_storing = volume.node.costly or volume.dtype in WIDE or volume.key in self.indexed
         if is_worth_storing and (transposed or not isinstance(volume.node, Source)):
             volume = volume.stored(row_major_order=True).but(deliver=volume.traits.deliver)

@@ -28,6 +28,7 @@ KEY_BYTES = 4
 _BRICK_BITS = 9
 BRICK_VOXELS = 1 << _BRICK_BITS
 _LEAST_UNIT = 64
+_BYTES_FOR_LEAST_UNIT = 1 << 30  # of a plain image: half of what an offset can reach
 
 
 def widths_of(entries: Array) -> Array:
@@ -60,7 +61,7 @@ class Packing(NamedTuple):
         along_x = np.minimum(x, np.maximum(_BRICK_BITS // 3, _BRICK_BITS - y - z))
         left = _BRICK_BITS - along_x
         along_y = np.minimum(y, np.maximum(left // 2, left - z))
-        unit = _LEAST_UNIT << bit_length(extent.prod(axis=0) * channels * item_size >> 30)
+        unit = _LEAST_UNIT << bit_length(extent.prod(axis=0) * channels * item_size // _BYTES_FOR_LEAST_UNIT)
         planes, key_bits = channels * (1 + (item_size > KEY_BYTES)), 8 * np.minimum(item_size, KEY_BYTES)
         return cls(extent, np.array([along_x, along_y, left - along_y]), planes, key_bits, unit, palette)
 

@@ -43,9 +43,10 @@ class Stored(Protocol):
 def staged(program: Program, batch: Array, source: Source) -> Source:
     """A source with the same voxels that the launch can read. Every tier ends in the same code, so none can differ."""
     if source.in_host is not None or source.stored is not None:
-        # Under a mask, the other rows read the whole view, and one copy can serve both.
-        serves_all = source.gathered is None or source.gathered.all()
-        box = source.reach if source.reach is not None and serves_all else source.view.box(source.extent)
+        box = source.view.box(source.extent)
+        # A copy of the whole view can also serve the rows that are not warped, so the reach must be far smaller.
+        if source.reach is not None and 2 * source.reach.size.prod(axis=0).mean() < box.size.prod(axis=0).mean():
+            box = source.reach
         window = id(source.data.offset), box.start.tobytes(), box.size.tobytes()
         if window not in program.staged:
             program.staged[window] = source, _Windows(program, batch, source, box).on_device()

@@ -30,9 +30,9 @@ def recipe():
 
 
 def samples_of_format_2():
-    """They have a palette, constant and cut bricks, negative floats with no palette, and two planes to a channel."""
-    ramp = np.arange(17 * 9 * 10).reshape(1, 17, 9, 10)
-    more = {"fine": np.float32(ramp - 700) / 8, "wide": (ramp // 720 - 1 << 40) + ramp % 3}
+    """They have a palette, constant and cut bricks, floats of both signs, 8-byte voxels and two pieces to check."""
+    ramp = np.arange(17 * 9 * 18).reshape(1, 17, 9, 18)
+    more = {"fine": np.float32(ramp - 700) / 8, "wide": (ramp // 1296 - 1 << 40) + ramp % 3}
     return [sample | {key: values + i for key, values in more.items()} for i, sample in enumerate(samples())]
 
 

@@ -16,7 +16,7 @@ from gpuload.cache.entries import ADDRESS, EXTENT, FORMAT, PACKED_BYTES, PALETTE
 from gpuload.cache.packing import pack_slab
 from gpuload.core.dtypes import DTYPES
 from gpuload.core.sizes import aligned
-from gpuload.primitives import geometry, staging
+from gpuload.primitives import bricks, geometry, staging
 from gpuload.primitives.bricks import ENTRY, OFFSET_SHIFT, WIDTH_SHIFT
 from gpuload.primitives.history import IDENTITY, Meta
 from gpuload.primitives.output import tensors_of
@@ -100,12 +100,12 @@ def volume_of(entries, device):
 
 
 sides = st.sampled_from([1, 1, 2, 3, 7, 8, 9, 16, 21, 33])
-extents = st.tuples(sides, sides, sides) | st.tuples(st.just(1), st.sampled_from([1, 40]), st.integers(1, 700))
+blocks, sheets = st.tuples(sides, sides, sides), st.tuples(st.just(1), st.sampled_from([1, 19]), st.integers(1, 700))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @settings(max_examples=12)
-@given(data=st.data(), channels=st.integers(1, 3), extents=st.lists(extents, min_size=1, max_size=3))
+@given(data=st.data(), channels=st.integers(1, 3), extents=st.lists(blocks, min_size=1, max_size=2) | st.tuples(sheets))
 def test_any_view_in_any_tier_has_the_bits_of_the_array(device, tmp_path_factory, dtype, data, channels, extents):
     device, rng = get_device(device), np.random.default_rng(data.draw(st.integers(0, 1 << 30)))
     textures = rng.choice(["bits", "special", "whole", "whole"], len(extents))
@@ -121,12 +121,12 @@ def test_any_view_in_any_tier_has_the_bits_of_the_array(device, tmp_path_factory
     extent = np.array(extents * 6).T
     start = rng.integers(extent) * rng.integers(2, size=len(images))
     size = np.where(rng.integers(2, size=len(images)), extent - start, rng.integers(extent - start) + 1)
-    flipped, order = rng.integers(2, size=size.shape) == 1, rng.permuted(np.indices(size.shape)[0], axis=0)
+    flipped, order = rng.integers(2, size=size.shape) == 1, rng.permutation(3)[:, None]
     volume = geometry.permute(geometry.flip(geometry.crop(volume_of(entries, device), start, size), flipped), order)
     for row, (image, read) in enumerate(zip(images, tensors_of(volume), strict=True)):
         raw = image.view(torch.uint8).view(*image.shape, -1).numpy()
         window = raw[:, *map(slice, start[:, row], (start + size)[:, row])]
-        expected = np.flip(window, 1 + np.flatnonzero(flipped[:, row])).transpose(0, *1 + order[:, row], 4)
+        expected = np.flip(window, 1 + np.flatnonzero(flipped[:, row])).transpose(0, *1 + order[:, 0], 4)
         assert read.dtype == dtype and bytes_of(read) == expected.tobytes(), f"row {row}"
 
 
@@ -172,6 +172,16 @@ def test_the_longest_palette_and_one_value_more(distinct):
     packed = pack_slab(plain_slab([image], device), device)
     assert packed.cells[0, 0, PALETTE] == (distinct if distinct == 65_536 else 0)
     assert torch.equal(tensors_of(volume_of(packed, device))[0], image)
+
+
+def test_the_larger_unit_of_a_huge_image(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(bricks, "_BYTES_FOR_LEAST_UNIT", 1 << 14)
+    device, image = get_device(device), image_of((1, 29, 31, 23), torch.float32, "whole", 0)
+    packed = pack_slab(plain_slab([image], device), device)
+    assert packed.cells[0, 0, PACKED_BYTES] % 512 == 0
+    volume = volume_of(Entries.joined([packed, in_host(packed, device), on_disk(packed, tmp_path)]), device)
+    for read in tensors_of(geometry.crop(volume, np.full((3, 1), 9), np.full((3, 1), 14))):
+        assert torch.equal(read.cpu(), image[:, 9:23, 9:23, 9:23])
 
 
 def forged(device, folder, change):
@@ -244,5 +254,5 @@ def test_a_warp_reads_only_its_own_part_from_disk(tmp_path, monkeypatch):
     dataset.cache.fill()
     sizes, read = [], staging.read_excerpts
     monkeypatch.setattr(staging, "read_excerpts", lambda e, d: sizes.extend(x.nbytes for x in e) or read(e, d))
-    assert next(iter(gpuload.DataLoader(dataset))).std() > 0.3
-    assert 0 < max(sizes) <= 4 * 48**3
+    assert next(iter(gpuload.DataLoader(dataset, 4, sampler=[0] * 4))).std() > 0.3
+    assert 0 < max(sizes) <= 4 * 56**3

@@ -30,7 +30,7 @@ _READ_AS = {stored: name for name, stored in _STORED_AS.items()}
 _MAGIC, _MAGIC_OF_FORMAT_1 = b"GPULOAD2", b"GPULOAD1"
 _PREFIX = struct.Struct("<8sQQ")  # the magic, the header's length and its checksum
 _ALIGNMENT = 64
-_PIECE_BYTES = 1 << 14
+_PIECE_BYTES = 1 << 13
 
 
 class Damaged(Exception):
