@@ -6,7 +6,7 @@ import os
 import numpy as np
 import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
-from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2, nnUNetDatasetNumpy
+from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2, nnUNetDatasetNumpy
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from scipy import ndimage
@@ -36,11 +36,11 @@ def case(index, channels=1, ignore=False):
     return image.astype(np.float32), label[None]
 
 
-def _configuration(patch, strides, batch_size, mask, **more):
+def configuration(patch, strides, batch_size, mask, features=4):
     ndim, stages = len(patch), len(strides)
     network = {
         "n_stages": stages,
-        "features_per_stage": [4] * stages,
+        "features_per_stage": [min(features << stage, 320) for stage in range(stages)],
         "conv_op": f"torch.nn.Conv{ndim}d",
         "kernel_sizes": [[3] * ndim] * stages,
         "strides": strides,
@@ -53,11 +53,14 @@ def _configuration(patch, strides, batch_size, mask, **more):
         "_kw_requires_import": ["conv_op"],
     }
     sizes = {"patch_size": patch, "batch_size": batch_size, "use_mask_for_norm": mask, "batch_dice": False}
-    return {"data_identifier": "cases", "architecture": architecture, **sizes, **more}
+    return {"data_identifier": "cases", "architecture": architecture, **sizes}
 
 
-def write_dataset(root, labels="classes", npz=False, mask=(False,)):
-    """Returns the folder of the cases. The image has a channel for each entry of `mask`."""
+def write_dataset(root, labels="classes", npz=False, mask=(False,), cases=None, fullres=None):
+    """Returns the folder of the cases. The image has a channel for each entry of `mask`.
+
+    The benchmarks bring six `cases` and a `fullres` configuration of their own.
+    """
     base, mask = root / "preprocessed" / NAME, list(mask)
     (base / "cases").mkdir(parents=True)
     description = {"labels": LABELS[labels], "channel_names": dict(enumerate("MR"[: len(mask)])), "file_ending": ".nii"}
@@ -66,23 +69,23 @@ def write_dataset(root, labels="classes", npz=False, mask=(False,)):
     manager = LabelManager(description["labels"], description.get("regions_class_order"))
     wanted = [*(manager.foreground_regions if manager.has_regions else manager.foreground_labels)]
     wanted += [[-1, *manager.all_labels]] * manager.has_ignore_label
+    fullres = fullres or configuration([12, 16, 12], [[1, 1, 1], [2, 2, 2], [2, 2, 1], [1, 1, 1]], 2, mask)
     names = [f"case_{index}" for index in range(len(SHAPES))]
-    for index, name in enumerate(names):
-        image, label = case(index, len(mask), manager.has_ignore_label)
+    cases = cases or (case(index, len(mask), manager.has_ignore_label) for index in range(len(names)))
+    for name, (image, label) in zip(names, cases, strict=True):
         properties = {"class_locations": DefaultPreprocessor._sample_foreground_locations(label, wanted)}
         if npz:
             nnUNetDatasetNumpy.save_case(image, label, properties, str(base / "cases" / name))
         else:
-            chunks = {"chunks": (1, 6, 8, 8), "blocks": (1, 3, 4, 4)}
-            nnUNetDatasetBlosc2.save_case(image, label, properties, str(base / "cases" / name), **chunks)
+            blocks, chunks = comp_blosc2_params(image.shape, fullres["patch_size"])
+            nnUNetDatasetBlosc2.save_case(image, label, properties, str(base / "cases" / name), chunks, blocks)
 
-    halving = [[1, 1, 1], [2, 2, 2], [2, 2, 1], [1, 1, 1]]
     configurations = {
-        "2d": _configuration([16, 12], [[1, 1], [2, 2], [2, 2]], 6, mask),
-        "3d_lowres": _configuration([12, 16, 12], halving, 2, mask),
-        "3d_fullres": _configuration([12, 16, 12], halving, 2, mask),
+        "2d": configuration([16, 12], [[1, 1], [2, 2], [2, 2]], 6, mask),
+        "3d_lowres": fullres,
+        "3d_fullres": fullres,
         "3d_cascade_fullres": {"inherits_from": "3d_fullres", "previous_stage": "3d_lowres"},
-        "thin": _configuration([4, 16, 16], [[1, 1, 1], [1, 2, 2], [2, 2, 2]], 3, mask),
+        "thin": configuration([4, 16, 16], [[1, 1, 1], [1, 2, 2], [2, 2, 2]], 3, mask),
     }
     files = {
         "nnUNetPlans": {"dataset_name": NAME, "plans_name": "nnUNetPlans", "configurations": configurations},
@@ -108,12 +111,12 @@ def environment(root):
     return folders | {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "0"}
 
 
-def trainer_for(root, configuration="3d_fullres", kind=nnUNetTrainer):
-    """A trainer on the CPU, as it is when it asks for its loaders, but with no network."""
+def trainer_for(root, name="3d_fullres", kind=nnUNetTrainer, device="cpu"):
+    """A trainer for the configuration `name`, as it is when it asks for its loaders, but with no network."""
     plans, dataset = (
-        json.loads((root / "preprocessed" / NAME / f"{name}.json").read_text()) for name in ("nnUNetPlans", "dataset")
+        json.loads((root / "preprocessed" / NAME / f"{file}.json").read_text()) for file in ("nnUNetPlans", "dataset")
     )
-    trainer = kind(plans | {"continue_training": False}, configuration, 0, dataset, torch.device("cpu"))
+    trainer = kind(plans | {"continue_training": False}, name, 0, dataset, torch.device(device))
     trainer._set_batch_size_and_oversample()
     if trainer.is_cascaded:
         write_previous_stage(trainer)
