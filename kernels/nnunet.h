@@ -1,5 +1,5 @@
 // The arithmetic of nnU-Net's augmentation. Its intensity steps draw for each channel, so these structs hold numbers
-// for each channel, and the launches for a batch do not grow with the channels. The three nodes are bound by their
+// for each channel, and the launches for a batch do not grow with the channels. The nodes are bound by their
 // loads: eight for each voxel in Vote and Coarsened, and 2 * radius + 1 in MirroredFilter.
 
 // The two voxels that linear interpolation reads along each of the last Rank axes, as offsets into a source. Corner k
@@ -118,6 +118,36 @@ template <int Rank, int Channels, class Index, class In> struct Coarsened {
       LANES(i, line) sum[i] = madd(a[i] * b[i] * c[i], value[i], sum[i]);
     }
     LANES(i, line) v[i] = (V)sum[i];
+  }
+};
+
+// Resizes to the nearest voxel as torch's nearest-exact does, where `scale` is the old length over the new. It reads
+// whole lines and drops the voxels in between, so its input need not be stored.
+template <class In> struct Thinned {
+  int size[3];
+  float scale[3];
+  In in;
+
+  BOTH int source(const Line& line, int d, int i) const {
+    return least((int)(((float)line.position(d, i) + 0.5f) * scale[d]), size[d] - 1);
+  }
+
+  // How far lane i's voxel lies along the line, in the input.
+  BOTH int along(const Line& line, int i) const {
+    return line.step[0] * source(line, 0, i) + line.step[1] * source(line, 1, i) + line.step[2] * source(line, 2, i);
+  }
+
+  template <class V> BOTH void read(Bases bases, const Line& line, V* v) const {
+    V whole[RUN];
+    for (Line part = line; part.lo < line.hi; part.lo = part.hi) {
+      int first = along(line, part.lo);
+      for (part.hi = line.hi; along(line, part.hi - 1) - first >= RUN;) part.hi--;
+      Line inner = line;
+      inner.lo = 0, inner.hi = along(line, part.hi - 1) - first + 1;
+      UNROLL for (int d = 0; d < 3; d++) inner.at[d] = source(line, d, part.lo);
+      in.read(bases, inner, whole);
+      LIVE_LANES(i, part) v[i] = whole[along(line, i) - first];
+    }
   }
 };
 

@@ -15,7 +15,7 @@ from gpuload.backend import DeviceLike, get_device
 from gpuload.core.draws import derive
 from gpuload.core.sizes import Size
 from gpuload.datasets.dataset import CacheDataset, Folder
-from gpuload.interop.nnunet.description import describe, obstacle
+from gpuload.interop.nnunet.adapter import NNUNET
 from gpuload.loader.loader import DataLoader
 from gpuload.primitives.collate import map_tensors
 from gpuload.transforms.direct import torch_seed
@@ -55,12 +55,12 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         cache_dir: Folder | None = None,
         seed: int | None = None,
     ) -> None:
-        if reason := obstacle(loader):
-            raise TypeError(f"gpuload cannot stand in for this loader: {reason}")
-        self.generator, self._description = loader, describe(loader)
-        cases, recipe = self._description.cases, self._description.recipe
+        contents = NNUNET.contents(loader._data, loader)
+        cases, self._recipe = contents.data, NNUNET.translate(contents.recipes[None], contents.data)
+        self._form = NNUNET.batch_form(self._recipe.placed(), True)
+        self.generator = loader  # nnU-Net describes it in debug.json
         budgets: dict[str, Any] = {"vram_budget": vram_budget, "host_budget": host_budget}
-        dataset = CacheDataset(cases, recipe, **budgets, cache_dir=cache_dir, device=device)
+        dataset = CacheDataset(cases, self._recipe, **budgets, cache_dir=cache_dir, device=device)
         self.cache, self.plan, self._device = dataset.cache, dataset.plan, get_device(device)
 
         # A step that runs on the CPU would hold up training, so then several threads each make every n-th batch.
@@ -89,14 +89,14 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         if not self._iterators:
             raise RuntimeError("these batches were closed")
         if self._pool is None:
-            return self._description.batch(next(self._iterators[0]))
+            return self._form.batch(next(self._iterators[0]), {})
         batch, ready = self._ahead[0].result()
         self._ahead.popleft()
         self._ahead.append(self._pool.submit(self._made, self._iterators[0]))
         self._iterators.rotate(-1)
         self._device.wait_event(ready)
         map_tensors(batch, lambda tensor: self._device.record_stream([tensor]))
-        return self._description.batch(batch)
+        return self._form.batch(batch, {})
 
     def close(self) -> None:
         """Stops the threads and frees the cache."""
@@ -115,4 +115,4 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         """The base class would stop processes here. What this one holds goes with it."""
 
     def __repr__(self) -> str:
-        return f"gpuload.nnunet.Batches({self._description.recipe!r})"
+        return f"gpuload.nnunet.Batches({self._recipe!r})"

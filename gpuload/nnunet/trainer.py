@@ -8,6 +8,7 @@ from gpuload.core.draws import derive
 from gpuload.core.sizes import Budget, Size
 from gpuload.datasets.dataset import Folder
 from gpuload.interop.nnunet import unknown_version
+from gpuload.interop.origins import Unsupported
 from gpuload.transforms.direct import torch_seed
 
 # The attribute of a trainer in which the command leaves its options for `loaders`.
@@ -77,13 +78,15 @@ def loaders(
         return _own_loaders(trainer, reason)
     if trainer.device.type not in ("cuda", "cpu"):
         return _own_loaders(trainer, f"gpuload has no kernels for {trainer.device.type}")
+    from gpuload.interop.nnunet.adapter import NNUNET
     from gpuload.interop.nnunet.cases import NeverUnpacked
-    from gpuload.interop.nnunet.description import obstacle
     from gpuload.nnunet.batches import Batches
 
     stock = stock_loaders(trainer)
-    if reason := obstacle(stock[0]) or obstacle(stock[1]):
-        return _own_loaders(trainer, reason)
+    try:
+        counts = [len(NNUNET.contents(loader._data, loader).data) for loader in stock]
+    except Unsupported as lack:
+        return _own_loaders(trainer, str(lack))
     if trainer.dataset_class is NeverUnpacked.__base__:
         trainer.dataset_class = NeverUnpacked
 
@@ -92,9 +95,8 @@ def loaders(
     # Ranks may be seeded alike, and a run that is continued must not meet its first batches again.
     seeds = derive(torch_seed() if seed is None else seed, trainer.local_rank, trainer.current_epoch, [0, 1]).tolist()
     made = []
-    for loader, own_seed, purpose in zip(stock, seeds, ("training", "validation"), strict=True):
-        share = len(loader.indices) / sum(len(each.indices) for each in stock)
-        budgets = {name: _part(options[name], name, share) for name in ("vram_budget", "host_budget")}
+    for loader, count, own_seed, purpose in zip(stock, counts, seeds, ("training", "validation"), strict=True):
+        budgets = {name: _part(options[name], name, count / sum(counts)) for name in ("vram_budget", "host_budget")}
         made.append(Batches(loader, device=trainer.device, **options | budgets, seed=own_seed))
         trainer.print_to_log_file(f"gpuload makes the {purpose} batches. {made[-1].plan}")
     return made[0], made[1]

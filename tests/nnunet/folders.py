@@ -11,6 +11,9 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from scipy import ndimage
 
+import gpuload
+from gpuload.interop.nnunet.adapter import NNUNET
+
 NAME = "Dataset901_Tiny"
 # One case is smaller than the patch, one is far larger, one lacks a class, and one has no foreground.
 SHAPES = [(14, 19, 15), (6, 9, 20), (30, 26, 28), (12, 16, 12), (15, 15, 17), (13, 18, 14)]
@@ -121,3 +124,10 @@ def trainer_for(root, name="3d_fullres", kind=nnUNetTrainer, device="cpu"):
     if trainer.is_cascaded:
         write_previous_stage(trainer)
     return trainer
+
+
+def dataset_for(loader, device="cpu"):
+    """What gpuload makes of an nnUNetDataLoader."""
+    contents = NNUNET.contents(loader._data, loader)
+    recipe = NNUNET.translate(contents.recipes[None], contents.data)
+    return gpuload.CacheDataset(contents.data, recipe, device=device, progress=False)

@@ -20,11 +20,11 @@ from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoM
 from scipy import stats
 
 import gpuload.nnunet
+from gpuload.backend import get_device
 from gpuload.interop import nnunet as adapter
-from gpuload.interop.nnunet.description import describe
 from gpuload.nnunet.batches import Batches
 from gpuload.nnunet.trainer import stock_loaders
-from tests.nnunet.folders import trainer_for, write_dataset
+from tests.nnunet.folders import dataset_for, trainer_for, write_dataset
 from tests.support import assert_identical
 from tests.transforms.spatial.oracle import assert_shares
 
@@ -86,8 +86,7 @@ def test_boxes_lie_where_nnunet_puts_them(labels, root):
     trainer.enable_deep_supervision = False
     loader = stock_loaders(trainer)[0]
     del loader.transforms.transforms[:]
-    described = describe(loader)
-    dataset = gpuload.CacheDataset(described.cases, described.recipe, device="cpu", progress=False)
+    dataset = dataset_for(loader)
     for index, name in enumerate(loader.indices):
         batch = next(iter(gpuload.DataLoader(dataset, 1000, sampler=[index] * 1000, seed=index, meta=True)))
         corners = np.array([meta.records[0].details["corner"] for meta in gpuload.metadata(batch["image"])])
@@ -142,6 +141,27 @@ def test_formats_and_tiers_give_the_same_batches_and_leave_the_folder_alone(root
     assert_identical(batches(root / "host", vram_budget=0), expected)
     assert_identical(batches(root / "uncached", **nothing), expected)
     assert_identical(batches(root / "disk", **nothing, cache_dir=root / "cache"), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("vram_budget", ["10MB", 0])
+def test_the_box_is_never_copied_and_the_loop_never_waits(vram_budget, root, gpu, monkeypatch):
+    """A case in VRAM needs no buffer larger than the batch. From host memory, little more than the patch is staged."""
+    write_dataset(root)
+    loader = stock_loaders(trainer_for(root))[0]
+    loader.indices = ["case_2"]
+    batches = Batches(loader, device="cuda", vram_budget=vram_budget, seed=0)
+    device, sizes, largest = get_device("cuda"), [], []
+    empty = device.empty
+    monkeypatch.setattr(device, "empty", lambda *given: sizes.append((made := empty(*given)).nbytes) or made)
+    with gpu.never_waiting():
+        for _ in range(40):
+            batch_bytes = next(batches)["data"].nbytes
+            largest.append(max(sizes))
+            sizes.clear()
+    box_bytes = 4 * loader.batch_size * np.prod(loader.patch_size)
+    assert box_bytes > 3 * batch_bytes
+    assert max(largest) == batch_bytes if vram_budget else np.mean(largest) < box_bytes / 2
 
 
 def test_an_npz_folder_is_not_unpacked(root):

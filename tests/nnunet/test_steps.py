@@ -23,10 +23,10 @@ from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerDA5
 from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerDAOrd0 import nnUNetTrainer_DASegOrd0
 
 import gpuload
-from gpuload.interop.nnunet.description import describe
+from gpuload.interop.nnunet.adapter import NNUNET
 from gpuload.interop.nnunet.steps import translated
 from gpuload.nnunet.trainer import stock_loaders
-from tests.nnunet.folders import trainer_for, write_dataset
+from tests.nnunet.folders import dataset_for, trainer_for, write_dataset
 from tests.support import assert_same, draws, numpy, volume
 from tests.transforms.spatial.oracle import WARP_ROUNDING, assert_shares, assert_uniform
 
@@ -152,11 +152,11 @@ def test_patches_and_targets_are_nnunets(name, root, device):
         # An axis that is neither turned nor scaled is read halfway between voxels, where rounding picks the label.
         spatial.p_scaling = 1
 
-    described = describe(loader)
-    dataset = gpuload.CacheDataset(described.cases, described.recipe, device=device, progress=False)
+    dataset = dataset_for(loader, device)
     assert not dataset.plan.fallbacks
     collated = next(iter(gpuload.DataLoader(dataset, 60, sampler=list(range(5)) * 12, seed=0, meta=True)))
-    batch, unlike, stock = described.batch(collated), 0, next(loader)
+    batch = NNUNET.batch_form(dataset.transform.placed(), True).batch(collated, {})
+    unlike, stock = 0, next(loader)
     assert [(t.shape[1:], t.dtype) for t in batch["target"]] == [(t.shape[1:], t.dtype) for t in stock["target"]]
     for row, meta in enumerate(gpuload.metadata(collated["image"])):
         expected = replayed(loader, batch["keys"][row], meta.records)

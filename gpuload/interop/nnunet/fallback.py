@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -40,8 +39,9 @@ class RunAsItIs(OwnStep):
         share = "each sample" if self.prob >= 1 else f"{self.prob:.0%} of the samples"
         return f"{self._reason}, so it runs as it is on the CPU, for {share}"
 
-    def turn(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    @property
+    def is_thread_safe(self) -> bool:
+        return True
 
     def call(self, sample: Sample) -> Any:
         if not hasattr(self._copies, "transform"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 
 import numpy as np
 import torch
@@ -23,12 +23,16 @@ def _channel_draws(volume: Volume, name: str, count: int = 1) -> Array:
     return np.stack([Draws(derive(seeds, c), position).uniform(name, count=count) for c in range(volume.channels)])
 
 
+def _branched(volume: Volume) -> Volume:
+    """Gives the drawn rows a branch of their own, so that costly work leaves the expression once they are stored."""
+    return volume.becomes(volume.active)
+
+
 class Noise(RandGaussianNoise):
     """RandGaussianNoise, stored at once. Otherwise each later step that takes statistics would need a pass for it."""
 
     def apply(self, volume: Volume) -> Volume:
-        noisy = super().apply(volume).stored()
-        return replace(noisy, node=volume.becomes(noisy.active).node)
+        return super().apply(_branched(volume)).stored()
 
 
 class Noised(DictForm, form=Noise): ...
@@ -97,7 +101,7 @@ class ChannelGamma(_ByChannel):
         volume, before = statistics(volume.noted(gamma=gamma), channel_wise=True)
         sign, powers = f32(-1 if self.invert_image else 1), pointwise.per_channel(gamma)
         curve = Struct("ChannelPower", costly=True, sign=sign, powers=powers, statistics=before.found)
-        volume = pointwise.apply(volume, curve)
+        volume = pointwise.apply(_branched(volume), curve)
         if not self.retain_stats:
             return volume
         volume, now = statistics(volume, channel_wise=True)

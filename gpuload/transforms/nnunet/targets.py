@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from gpuload.primitives import channels, pointwise
-from gpuload.primitives.resample import Resizing, Sampler, resize
-from gpuload.primitives.structs import Struct, f32
+from gpuload.primitives.resample import Resizing, on_all_axes
+from gpuload.primitives.structs import Array, Struct, f32, i32
 from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.base import ArrayTransform
@@ -23,6 +23,12 @@ def _masks(label: Volume, channel: int, sets: Sequence[Sequence[int]]) -> Volume
     table = f32([np.resize(labels, width) for labels in sets])[..., None]
     repeated = channels.select(label, channel % label.channels, 1, len(sets))
     return pointwise.apply(repeated, Struct("InLabelSet", len(sets), width, labels=table), torch.bool, exact=True)
+
+
+def _thinned(label: Volume, shape: Array) -> Volume:
+    how = Resizing.whole(label, shape)
+    node = Struct("Thinned", size=i32(label.extent), scale=f32(label.on_all_axes(how.scale(), 1)), inner=label.active)
+    return label.becomes(node).moved(label.on_all_axes(shape, 1), lambda: on_all_axes(how.matrix()))
 
 
 class MaskOutside(ArrayTransform):
@@ -92,10 +98,8 @@ class DeepSupervision(ArrayTransform):
         return [f"target {level}" for level in range(len(self.scales))]
 
     def lower(self, trace: Trace) -> None:
-        label = trace[LABEL].stored()
+        label = trace[LABEL].cheap()
         del trace.values[LABEL]
         for key, scale in zip(self.keys, self.scales, strict=True):
             factors = np.reshape(scale, (-1, 1))
-            how = Resizing.whole(label, np.round(label.shape * factors).astype(np.int64))
-            scaled = label if (factors == 1).all() else resize(label, how, Sampler("Nearest", "Border"))
-            trace[key] = scaled.but(dtype=label.dtype)
+            trace[key] = label if (factors == 1).all() else _thinned(label, np.round(label.shape * factors).astype(int))
