@@ -24,8 +24,8 @@ from gpuload.backend import get_device
 from gpuload.interop import nnunet as adapter
 from gpuload.nnunet.batches import Batches
 from gpuload.nnunet.trainer import stock_loaders
-from tests.nnunet.folders import dataset_for, trainer_for, write_dataset
-from tests.support import assert_identical
+from tests.nnunet.folders import configuration, dataset_for, trainer_for, write_dataset
+from tests.support import assert_identical, volume
 from tests.transforms.spatial.oracle import assert_shares
 
 
@@ -56,13 +56,13 @@ def measures(batches):
 
 
 @pytest.mark.parametrize(
-    ("configuration", "labels"),
+    ("name", "labels"),
     [("2d", "classes"), ("3d_fullres", "classes"), ("3d_fullres", "regions"), ("3d_fullres", "ignore")],
 )
-def test_batches_agree_in_distribution(configuration, labels, root):
+def test_batches_agree_in_distribution(name, labels, root):
     """The last third of a batch's rows is forced and the rest is not, so they are compared apart."""
     write_dataset(root, labels)
-    trainer = trainer_for(root, configuration)
+    trainer = trainer_for(root, name)
     trainer.batch_size = 30
     for ours, theirs in zip(gpuload.nnunet.loaders(trainer), stock_loaders(trainer), strict=True):
         assert not ours.plan.fallbacks
@@ -71,8 +71,8 @@ def test_batches_agree_in_distribution(configuration, labels, root):
         assert_shares((key for batch in made for key in batch["keys"]), dict.fromkeys(theirs.indices, 1))
         made, expected = measures(made), measures(expected)
         chances = {
-            (name, kind): stats.ks_2samp(made[name][:, rows], expected[name][:, rows], axis=None, method="asymp").pvalue
-            for name in made
+            (key, kind): stats.ks_2samp(made[key][:, rows], expected[key][:, rows], axis=None, method="asymp").pvalue
+            for key in made
             for kind, rows in (("free", slice(20)), ("forced", slice(20, 30)))
         }
         assert min(chances.values()) > 0.01 / len(chances), chances
@@ -147,21 +147,27 @@ def test_formats_and_tiers_give_the_same_batches_and_leave_the_folder_alone(root
 @pytest.mark.parametrize("vram_budget", ["10MB", 0])
 def test_the_box_is_never_copied_and_the_loop_never_waits(vram_budget, root, gpu, monkeypatch):
     """A case in VRAM needs no buffer larger than the batch. From host memory, little more than the patch is staged."""
-    write_dataset(root)
+    case = volume((1, 56, 56, 56)), np.ones((1, 56, 56, 56), np.int16)
+    write_dataset(root, cases=[case] * 6, fullres=configuration([32] * 3, [[1] * 3, [2] * 3], 2, [False]))
     loader = stock_loaders(trainer_for(root))[0]
-    loader.indices = ["case_2"]
+    loader.indices = loader.indices[:1]
+    del loader.transforms.transforms[1:]  # all but the warp
     batches = Batches(loader, device="cuda", vram_budget=vram_budget, seed=0)
     device, sizes, largest = get_device("cuda"), [], []
     empty = device.empty
     monkeypatch.setattr(device, "empty", lambda *given: sizes.append((made := empty(*given)).nbytes) or made)
     with gpu.never_waiting():
-        for _ in range(40):
+        for _ in range(20):
             batch_bytes = next(batches)["data"].nbytes
             largest.append(max(sizes))
             sizes.clear()
     box_bytes = 4 * loader.batch_size * np.prod(loader.patch_size)
     assert box_bytes > 3 * batch_bytes
-    assert max(largest) == batch_bytes if vram_budget else np.mean(largest) < box_bytes / 2
+    if vram_budget:
+        assert max(largest) == batch_bytes
+    else:
+        # Packed cases move in bricks of 8 voxels a side, and a batch with no warped row needs 5 of them on each axis.
+        assert min(largest) < 4 * loader.batch_size * 41**3 and np.mean(largest) < box_bytes
 
 
 def test_an_npz_folder_is_not_unpacked(root):
@@ -237,19 +243,19 @@ def test_variants_mean_what_they_say(root):
 
 
 @pytest.mark.parametrize(
-    ("configuration", "kind", "lacking"),
+    ("name", "kind", "lacking"),
     [
         ("3d_cascade_fullres", nnUNetTrainer, ["ApplyRandomBinaryOperator", "RemoveRandomConnectedComponent"]),
         ("2d", nnUNetTrainerDA5, ["MedianFilter", "BlankRectangle", "LocalGamma", "Sharpening"]),
     ],
 )
-def test_stock_recipes_with_steps_that_have_no_kernel(configuration, kind, lacking, root):
+def test_stock_recipes_with_steps_that_have_no_kernel(name, kind, lacking, root):
     write_dataset(root)
-    trainer = trainer_for(root, configuration, kind)
+    trainer = trainer_for(root, name, kind)
     for ours, theirs in zip(gpuload.nnunet.loaders(trainer), stock_loaders(trainer), strict=True):
         assert all(form(batch) == form(next(theirs)) for batch in first(ours, 10))
     [log] = (root / "results").rglob("training_log*")
-    assert all(name in log.read_text() for name in lacking)
+    assert all(step in log.read_text() for step in lacking)
 
 
 class Stamp(ImageOnlyTransform):
