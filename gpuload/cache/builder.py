@@ -93,14 +93,14 @@ class Builder:
         self.working_bytes = 0
 
     def sample_bytes(self, sample: int) -> int:
-        """The most that any sample has taken, or a guess from `sample` before there is one."""
+        """Returns the most bytes that any sample has taken, or a guess from `sample` before one has been built."""
         if not self._largest:
             item = self.data[sample]
             self._largest = max(1, bytes_in(item) + sum(map(io.decoded_size_hint, self.split.paths(item))))
         return self._largest
 
     def _room(self) -> int:
-        """It is measured each time, since the model may have taken the memory that was free at the start."""
+        """The room is measured each time, since the model may have taken what was free at the start."""
         memory = self.setting.device.memory()
         return min(ram()[1], memory.usable - memory.held) // 4
 
@@ -126,7 +126,7 @@ class Builder:
         return all(map(is_on_local_disk, self.split.paths(self.data[int(samples[0])])))
 
     def decode(self, samples: Sequence[int]) -> tuple[list[Sample], int]:
-        """As many of `samples` as make one slab, and their bytes."""
+        """Reads as many of `samples` as make one slab. Returns them and their bytes."""
         decoded: list[Sample] = []
         total, limit = 0, 0 if self._growth is None else SLAB_BYTES / self._growth
         for index in samples[:MOST_PER_SLAB]:
@@ -144,7 +144,7 @@ class Builder:
     def run(
         self, samples: list[Sample], size: int, with_index: bool = True, notes: list[Note] | None = None
     ) -> list[Entries]:
-        """A slab for each structure among `samples`. The caller waits for the device before others read them."""
+        """Runs the head, and returns a slab for each structure. Other streams may read them once this one is idle."""
         steps = [*self.split.head, Placed((-1,), self.check_results), *(self.split.indexers if with_index else ())]
         traces = trace_samples(borrowed(samples, steps), steps, self.setting, notes=notes)
         for trace in traces:
@@ -157,7 +157,7 @@ class Builder:
         return built
 
     def copied(self, entries: Entries, samples: Array, steps: Sequence[Placed] = ()) -> list[Entries]:
-        """New slabs on the device, from entries of one structure in any tier, after `steps`."""
+        """Runs `steps` on entries of one structure in any tier, and returns new plain slabs on the device."""
 
         def start(order: Array) -> Trace:
             return self.trace(entries.take(order), samples[order], order)
@@ -172,7 +172,7 @@ class Builder:
         return entries.trace(Scope(setting, program, Rows(np.zeros_like(order), order, order, samples, keys, keys)))
 
     def check(self, entries: Entries, samples: Array) -> None:
-        """So that a sample which the tail cannot take is refused now, and not hours into training."""
+        """Dry-runs the tail, so that a sample which it cannot take is refused now, and not hours into training."""
         if not self._checked[samples].all():
             with suppress(NeedsReadBack, Diverges, StepChanged):
                 trace = self.dry_run(entries, samples)

@@ -85,7 +85,7 @@ class ValueSizes:
     def __init__(self, data: Sequence[Any]) -> None:
         self._list = data if isinstance(data, list | tuple) else None
         # An object that the sample before held too, such as a table or the dataset itself, is counted only once.
-        self._previous: dict[int, Any] = {}
+        self._previous: tuple[int, dict[int, Any]] = -1, {}
 
     def __call__(self, entries: Entries) -> Array:
         """Returns the bytes of each sample of one slab, as (VRAM or host, samples)."""
@@ -98,5 +98,7 @@ class ValueSizes:
                 listed = set(map(id, unpacked(self._list[sample])[1].values()))
                 values = [value for value in values if id(value) not in listed]
             if values:
-                sizes[Tier.VRAM, row], sizes[Tier.HOST, row], self._previous = measure(values, self._previous)
+                before, shared = self._previous
+                sizes[Tier.VRAM, row], sizes[Tier.HOST, row], met = measure(values, {} if before == sample else shared)
+                self._previous = sample, met
         return sizes

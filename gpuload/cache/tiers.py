@@ -172,7 +172,7 @@ class Tiers:
         fetched.put_off += share_work(waiting, missing, disk.claim, disk.release, build, is_patient)
 
     def _from_disk(self, disk_cache: DiskCache, samples: list[int], fetched: Fetched) -> list[int]:
-        """Returns those that are not there."""
+        """Takes `samples` from the disk, and returns those that are not there."""
         try:
             return disk_cache.take(samples, fetched)
         except DataError as error:  # the tail has changed, and refuses one of them
@@ -193,7 +193,7 @@ class Tiers:
             fetched.has_built, waiting = True, waiting[done:]
 
     def _build(self, samples: list[int], claims: set[int]) -> tuple[list[Entries], int]:
-        """The first slab's worth of `samples`, and how many that was."""
+        """Builds the first slab's worth of `samples`. Returns the entries, and how many samples that was."""
         while True:
             try:
                 with stage("decode"):

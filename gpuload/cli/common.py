@@ -39,7 +39,7 @@ def usage_errors(option: str | None = None) -> Iterator[None]:
 def _budget(size: str | None) -> str | None:
     if size is not None:
         with usage_errors():
-            Budget.parse(size, "it")
+            Budget.parse(size, "it", may_be_auto=True)
     return size
 
 
@@ -65,7 +65,7 @@ Cases = Annotated[int | None, typer.Option(min=2, help="Use only this many scans
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds everything that is random.")]
 VramBudget = Annotated[
     str | None,
-    typer.Option(metavar="SIZE", callback=_budget, help="The cache's share of the GPU: 8GB, 512MiB, 40%, ..."),
+    typer.Option(metavar="SIZE", callback=_budget, help="The cache's share of the GPU: 8GB, 512MiB, 40% or auto."),
 ]
 
 

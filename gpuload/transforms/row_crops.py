@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -55,6 +56,10 @@ class _CropAround(RandomTransform):
         column, points = trace.values[self.center_key], list[Array]()
         if isinstance(column, Volume):
             raise trace.error("a centre must be a flat list of numbers, and this is an image", self.center_key)
+        with suppress(TypeError, ValueError):  # plain numbers need no loop over the rows
+            table = np.array(column.tolist(), np.float64).reshape(len(column), -1)
+            if table.shape[1] in lengths and np.isfinite(table).all():
+                return table
         for row, value in enumerate(column):
             try:
                 point = _coordinates(value)

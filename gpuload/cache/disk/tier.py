@@ -136,7 +136,7 @@ class DiskTier:
         return values
 
     def look_up(self, sample: int, with_index: bool = True) -> tuple[Entries, bool] | None:
-        """The sample, still on disk, and whether it lacks no index."""
+        """Returns the sample's entry, which stays on disk, and whether it has every index that the tail needs."""
         main = self._open(self.key(sample))
         if main is None:
             return None

@@ -103,6 +103,7 @@ class Writer:
             fitting = [*fitting, *self._put_within(self._budget, entries[len(fitting) :])]
         if len(fitting) < len(entries) and self._evictor.may_free_more_later:
             self._next_try = time.monotonic() + _RETRY_SECONDS  # each try looks through the whole folder
+            self._has_listed = False  # the job may be a new dataset of this process
         elif len(fitting) < len(entries):
             size = format_size(self._budget)
             self._give_up(f"it has reached disk_budget ({size}), and running jobs list the entries that fill it")
