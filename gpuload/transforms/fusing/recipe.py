@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -65,12 +64,13 @@ class Functions:
         for position, function in self._functions.items():
             function.use(self._bodies[position])
             function.rehearse = self._rehearse
+        fault = "the list is empty"
         for index in range(min(len(data), _MOST_TRIES)):
             if not all(function.is_decided for function in self._functions.values()):
-                self._rehearse(index, 0, setting)
+                fault = self._rehearse(index, 0, setting) or fault
         for function in self._functions.values():
             if not function.is_decided:
-                function.give_up("could not be read, because the first samples could not be built")
+                function.give_up(f"could not be tried on a sample ({fault})")
 
     def _step(self, placed: Placed) -> Step:
         position, original, _ = placed
@@ -90,10 +90,13 @@ class Functions:
         """The recipe as it stands. Each step stays the same object for as long as it is good."""
         return [placed._replace(step=self._step(placed)) for placed in self.original]
 
-    def _rehearse(self, index: int, seed: int, met_in: Setting) -> None:
-        """A fault is passed over here. It comes up when the sample is really built."""
-        with suppress(Exception):
+    def _rehearse(self, index: int, seed: int, met_in: Setting) -> str | None:
+        """Returns any fault in words. It is raised when the sample is really built."""
+        try:
             self._run(index, seed, replace(self._setting, device=met_in.device, own_code=met_in.own_code))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".partition("\n")[0]
+        return None
 
     def _run(self, index: int, seed: int, setting: Setting) -> None:
         item, waiting = self.data[index], list[Placed]()

@@ -68,7 +68,7 @@ class Fused(Step):
     def may_remove_nan(self) -> bool:
         return True
 
-    def _settle(self, given: Given, row: int, rehearse: Callable[[], None]) -> None:
+    def _settle(self, given: Given, row: int, rehearse: Callable[[], object]) -> None:
         translations = self.translations
         if translations.refusal is None:
             rehearse()

@@ -55,7 +55,7 @@ class Translations:
     """
 
     # It takes a sample's index and seed, and the setting in which it was met, and brings that sample to `study`.
-    rehearse: Callable[[int, int, Setting], None]
+    rehearse: Callable[[int, int, Setting], object]
 
     def __init__(self, body: Body, name: str) -> None:
         self.body, self._name = body, name

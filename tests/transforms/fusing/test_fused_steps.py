@@ -207,7 +207,7 @@ UNDER_WRAP = {
     "left as an array": [lambda item: item | {"label": np.where(item["label"] > 0, 1.0, 0.0).astype(np.float32)}],
     "written into, and kept apart": [M.Lambdad("label", erased, overwrite="mask")],
     "the first operand's affine": [lambda item: {**item, "both": item["label"] * item["image"], "id": 5}],
-    "plain tensors": [M.ToTensord(BOTH, track_meta=False), M.Lambdad("image", torch.neg), Regions("label")],
+    "plain tensors": [M.EnsureTyped(BOTH, track_meta=False), M.Lambdad("image", torch.neg), Regions("label")],
     "class numbers keep their type": [M.EnsureTyped("id"), Regions("label")],
     "certain": [M.RandLambdad(BOTH, torch.neg)],
     "never": [M.RandLambdad(BOTH, torch.neg, prob=0.0)],
