@@ -73,7 +73,8 @@ class Fallback(KeyedStep):
     def body(self) -> Body | None:
         theirs = unmarked(self.function)
         if type(theirs) not in LAMBDAS:
-            if is_monai_class(type(theirs)) or isinstance(theirs, M.RandomizableTrait | M.MultiSampleTrait):
+            is_monais = type(theirs).__module__.startswith("monai.")
+            if is_monais or isinstance(theirs, M.RandomizableTrait | M.MultiSampleTrait):
                 return None
             return Body((self._on_item(theirs),), self, "deterministic" in marks_of(self.function), notify=self._notice)
         is_keyed, prob = isinstance(theirs, M.Lambdad), getattr(theirs, "prob", None)

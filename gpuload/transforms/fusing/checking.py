@@ -7,12 +7,14 @@ NumPy and MONAI. None of that is imitated: the same run of the step shows it.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import combinations, starmap
+from typing import Any
 
 import numpy as np
 import torch
 
 from gpuload.primitives.history import as_meta
-from gpuload.primitives.items import Key, Known, Sample, detached, unpacked
+from gpuload.primitives.items import Key, Known, Sample, detached, is_image, unpacked
 from gpuload.primitives.output import samples_of
 from gpuload.primitives.steps import Placed, Step, trace_samples
 from gpuload.primitives.trace import Trace
@@ -56,6 +58,17 @@ def _are_alike(ours: object, theirs: object) -> bool:
     return bool(torch.isclose(a, b, 0, allowed, equal_nan=True).all())
 
 
+def _share_memory(first: Any, second: Any) -> bool:
+    def span(image: Any) -> tuple[int, int]:
+        if isinstance(image, np.ndarray):
+            return np.lib.array_utils.byte_bounds(image)
+        storage = image.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    (start, end), (other_start, other_end) = span(first), span(second)
+    return start < other_end and other_start < end
+
+
 def _looks(translation: Translation, body: Body, sample: Sample, result: Sample) -> Mapping[Key, Look]:
     """An image that passes through a function which gets the whole dict, and comes out the same, needs none."""
     looks, is_keyed = {}, not (body.calls[0].on_item and unpacked(sample.item)[0] is dict)
@@ -90,11 +103,13 @@ def checked(
         [result] = body.surely.run([sample._replace(item=detached(sample.item))], placed, setting)
     except Exception as error:
         raise Refused(f"raises {type(error).__name__}") from None
+    images = [value for value in unpacked(result.item)[1].values() if is_image(value)]
+    shares_memory = any(starmap(_share_memory, combinations(images, 2)))
     [result] = samples_of(trace_samples([result], [placed._replace(step=AsVolumes())], setting))
     looks = _looks(translation, body, sample, result)
     if any(isinstance(value, Computed) and key not in looks for key, value in translation.values):
         raise Refused("gives a result that is no image")
-    outcome = Outcome(translation, tuple(looks.items()))
+    outcome = Outcome(translation, tuple(looks.items()), shares_memory)
     if body.prob not in (None, 1):
         _require_maskable(outcome, sample, given)
     applied = placed._replace(step=_Applied(outcome, numbers, given))

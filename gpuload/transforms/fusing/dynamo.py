@@ -87,6 +87,10 @@ class Reading:
     looked_at: frozenset[int]
     results: list[torch.Tensor]
 
+    @property
+    def writes_in_place(self) -> bool:
+        return bool(self.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+
 
 class Match(NamedTuple):
     """The reading whose guards an example passed, the inputs of its graph, and what the functions return."""

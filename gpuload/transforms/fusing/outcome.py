@@ -27,10 +27,14 @@ class Look:
 
 
 class Outcome(NamedTuple):
-    """A translation, and the look of each image that it writes."""
+    """A translation, and the look of each image that it writes.
+
+    In Python the step `shares_memory` between two keys, so that a later write into one would show in the other.
+    """
 
     translation: Translation
     looks: tuple[tuple[Key, Look], ...]
+    shares_memory: bool
 
 
 @dataclass

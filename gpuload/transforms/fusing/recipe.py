@@ -96,7 +96,18 @@ class Functions:
             self._run(index, seed, replace(self._setting, device=met_in.device, own_code=met_in.own_code))
         except Exception as error:
             return f"{type(error).__name__}: {error}".partition("\n")[0]
+        finally:
+            self._keep_shared_memory()
         return None
+
+    def _keep_shared_memory(self) -> None:
+        """Kernels give each key an image of its own, so only Python can show a write into one key in another."""
+        for position, function in self._functions.items():
+            later = [self._functions.get(at) for at, step, _ in self.original if at > position and step.fallback]
+            if function.shares_memory and any(other is None or other.may_write_in_place for other in later):
+                function.give_up("lets two keys share memory, which a later step may write into")
+                for other in filter(None, later):
+                    other.give_up("may write into memory that two keys share")
 
     def _run(self, index: int, seed: int, setting: Setting) -> None:
         item, waiting = self.data[index], list[Placed]()

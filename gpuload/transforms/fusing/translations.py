@@ -21,7 +21,7 @@ from gpuload.transforms.fusing.dynamo import Example, Reader, Reading
 from gpuload.transforms.fusing.given import Given
 from gpuload.transforms.fusing.outcome import Outcome
 from gpuload.transforms.fusing.terms import Refused
-from gpuload.transforms.fusing.translation import Sketch
+from gpuload.transforms.fusing.translation import Sketch, Translation
 from gpuload.transforms.own import name_of
 
 # Each costs a few tenths of a second and a sample built twice. A function that keeps needing more stays Python.
@@ -29,6 +29,8 @@ MOST_TRANSLATIONS = 16
 _LIBRARIES = ("math", "numpy", "torch")
 
 Served = tuple[Outcome, list[float]]
+# What one comparison with the function vouches for: a reading, a kind of sample, and the translation for those.
+_Case = tuple[Reading, Hashable, Translation]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -69,12 +71,20 @@ class Translations:
         self._reader: Reader | None = None
         # An example for each reading, and the numbers that the functions then found outside the sample.
         self._watched: dict[Reading, tuple[Example, list[object]]] = {}
-        self._checked: dict[Hashable, Outcome] = {}
+        self._checked: dict[_Case, Outcome] = {}
         self._served: dict[Hashable, Served] = {}
 
     @property
     def is_decided(self) -> bool:
         return bool(self._checked or self.refusal)
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(outcome.shares_memory for outcome in self._checked.values())
+
+    @property
+    def may_write_in_place(self) -> bool:
+        return bool(self.refusal) or any(reading.writes_in_place for reading, *_ in self._checked)
 
     def use(self, body: Body) -> None:
         """Goes on for the same functions in a step that was translated anew."""
@@ -123,7 +133,7 @@ class Translations:
         self._served[given.kind, sketch] = self._checked[key], numbers
         return self._checked[key], numbers
 
-    def _admit(self, key: Hashable, checked: Outcome, given: Given) -> None:
+    def _admit(self, key: _Case, checked: Outcome, given: Given) -> None:
         if len(self._checked) == MOST_TRANSLATIONS:
             raise Refused(f"needs more than {MOST_TRANSLATIONS} translations, for its kinds of sample or its variables")
         self._checked[key] = next((other for other in self._checked.values() if other == checked), checked)

@@ -234,6 +234,11 @@ def test_monai_can_invert_a_fused_lambda(files, kind):
     assert_same(restored["image"], M.LoadImage(ensure_channel_first=True)(files[0]["image"]) * 2)
 
 
+def test_a_write_into_memory_that_two_keys_share_shows_in_both(files):
+    loader = monai_loader(files, lambda item: item | {"view": item["label"][:1]}, M.Lambdad("label", erased))
+    assert_alike(list(gpuload.wrap(loader, device="cpu")), list(loader))
+
+
 def test_a_function_that_looks_at_metadata_stays_python(files):
     step = M.Lambdad("image", lambda x: x * 2 if isinstance(x, monai.data.MetaTensor) and x.pixdim[0] > 5 else x)
     assert "more than an image's values" in gpuload.wrap(monai_loader(files, step), device="cpu").plan.fallbacks[0]
