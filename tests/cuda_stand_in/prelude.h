@@ -25,7 +25,14 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int flip) { return shuffled(
 #define BUILTIN(T, name) static T name(T x) { return __builtin_##name(x); }
 BUILTIN(float, floorf) BUILTIN(double, floor) BUILTIN(float, rintf) BUILTIN(double, rint)
 BUILTIN(float, fabsf) BUILTIN(double, fabs) BUILTIN(float, sqrtf) BUILTIN(double, sqrt)
+#define IN_BOTH_TYPES(name) BUILTIN(float, name##f) BUILTIN(double, name)
+IN_BOTH_TYPES(exp) IN_BOTH_TYPES(expm1) IN_BOTH_TYPES(log) IN_BOTH_TYPES(log1p) IN_BOTH_TYPES(log2)
+IN_BOTH_TYPES(log10) IN_BOTH_TYPES(sin) IN_BOTH_TYPES(cos) IN_BOTH_TYPES(tanh)
+#undef IN_BOTH_TYPES
 #undef BUILTIN
+#define OF_TWO(T, name) static T name(T x, T y) { return __builtin_##name(x, y); }
+OF_TWO(float, powf) OF_TWO(double, pow) OF_TWO(float, fmodf) OF_TWO(double, fmod)
+#undef OF_TWO
 static float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
