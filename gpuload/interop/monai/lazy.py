@@ -7,6 +7,7 @@ whole voxels. Only the Compose's `overrides` change that.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -63,8 +64,23 @@ def is_random(entry: Any) -> bool:
     return any(isinstance(step, RandomizableTrait) for step in steps)
 
 
+def _is_lazy_within(step: Any) -> bool:
+    return isinstance(step, M.Compose) and (step.lazy is not False or any(map(_is_lazy_within, step.transforms)))
+
+
+def _eager(step: Any) -> Any:
+    """The step as a Compose with lazy=False runs it. That argument overrules those of the Composes inside."""
+    if not _is_lazy_within(step):
+        return step
+    eager = copy.copy(step)
+    eager.lazy, eager.transforms = False, tuple(map(_eager, step.transforms))
+    return eager
+
+
 def in_runs(compose: Any, cut: int | None = None) -> tuple[Any, ...]:
     """Its steps, with each run of lazy ones as a LazyRun. A dataset's cache ends a run before the step `cut`."""
+    if compose.lazy is False:
+        return tuple(map(_eager, compose.transforms))
     entries: list[Any] = []
     for index, step in enumerate(compose.transforms):
         if not isinstance(step, LazyTrait) or not (step.lazy if compose.lazy is None else compose.lazy):

@@ -87,3 +87,11 @@ def test_a_run_that_cannot_be_taken_over_runs_as_it_is():
     ours, theirs, plan = batches(D.Dataset(items((14, 13)), M.Compose(steps, lazy=True)), "cpu")
     assert len(plan.fallbacks) == 1 and "align_corners" in str(plan)
     assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("outer", [False, None])
+def test_an_outer_compose_decides_unless_it_leaves_that_open(outer):
+    inner = M.Compose([M.Rotated(BOTH, 0.3), M.Zoomd(BOTH, 1.23)], lazy=True)
+    ours, theirs, plan = batches(D.Dataset(items((14, 13)), M.Compose([inner], lazy=outer)), "cpu")
+    assert bool(plan.fallbacks) == (outer is None)
+    assert_alike(ours, theirs)
