@@ -95,8 +95,7 @@ def read_header(path: str) -> DicomFile | None:
 
     tag = next((tag for tag in _PIXEL_TAGS if tag in dataset), None)
     if tag is None:
-        kind = raw_text(dataset, "SOPClassUID") or raw_text(dataset.file_meta, "MediaStorageSOPClassUID")
-        kind_name = pydicom.uid.UID(kind, validation_mode=pydicom.config.IGNORE).name
+        kind_name = pydicom.uid.UID(sop_class(dataset), validation_mode=pydicom.config.IGNORE).name
         # Passing over it could shorten a series by its first or last slice, unnoticed.
         is_image = "Image Storage" in kind_name or ("Rows" in dataset and "SpectroscopyData" not in dataset)
         if is_image or (start[128:132] == b"DICM" and _is_stub(dataset)):
@@ -223,6 +222,11 @@ def _frame(file: DicomFile, index: int) -> Frame:
         number(rescale, "RescaleIntercept") or 0.0,
         time or number(dataset, "TemporalPositionIdentifier") or 0,
     )
+
+
+def sop_class(dataset: Any) -> str:
+    """Some anonymisers leave it only in the file's meta information."""
+    return raw_text(dataset, "SOPClassUID") or raw_text(dataset.file_meta, "MediaStorageSOPClassUID")
 
 
 def instance_number(file: DicomFile) -> float:

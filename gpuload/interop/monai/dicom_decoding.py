@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpuload.core.image import StoredImage
 from gpuload.interop.monai.decoding import laid_out, require_plain
 from gpuload.io.dicom import frames_in, read_pixels
-from gpuload.io.dicom_header import DicomFile, Frame, number, pydicom, raw_text, read_header
+from gpuload.io.dicom_header import DicomFile, Frame, number, pydicom, raw_text, read_header, sop_class
 from gpuload.io.dicom_values import modality_values
 from gpuload.io.faults import faults_of
 from gpuload.io.formats import is_dicom_file
@@ -55,7 +55,7 @@ def as_itk_reader(reader: Any, path: str) -> list[StoredImage]:
     scalings = {(frame.slope, frame.intercept) for frame in frames}
     require_plain(len(scalings) == 1 or not any(slope.is_integer() for slope, _ in scalings))
     matrix = np.diag([*first.spacing[:2], 1, 1])
-    if (kind := raw_text(dataset, "SOPClassUID")) in _RADIOGRAPHS:
+    if (kind := sop_class(dataset)) in _RADIOGRAPHS:
         require_plain(len(frames) == 1 and first.position is None and first.orientation is None)
         require_plain(raw_text(dataset, "PixelSpacing") == raw_text(dataset, "ImagerPixelSpacing"))
         require_plain("SpacingBetweenSlices" not in dataset)
