@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -106,7 +107,8 @@ def sform_is_wrong(header: Any) -> bool:
     if not (isinstance(header, _NIFTI1) and header["sform_code"] and header["qform_code"]):
         return False
     steps, spacing = _spacings(header)
-    if (np.abs(steps - spacing) <= 1e-3 * spacing).all() or not (np.isfinite(steps).all() and steps.all()):
+    agrees = all(abs(step - length) <= 1e-3 * length for step, length in zip(steps, spacing, strict=True))
+    if agrees or not all(0 < step < math.inf for step in steps):
         return False
     axes = header.get_sform()[:3, : len(steps)] / steps
     # A qform cannot hold a gantry's tilt, so a sheared sform says more, whichever way pixdim measures the slices.
@@ -118,10 +120,11 @@ def sform_is_wrong(header: Any) -> bool:
         return False
 
 
-def _spacings(header: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _spacings(header: Any) -> tuple[list[float], list[float]]:
     """The lengths of the sform's steps, and those of pixdim."""
-    rank = min(int(header["dim"][0]), 3)
-    return np.linalg.norm(header.get_sform()[:3, :rank], axis=0), header["pixdim"][1 : 1 + rank]
+    rank = min(max(int(header["dim"][0]), 1), 3)
+    rows = (header[name].tolist()[:rank] for name in ("srow_x", "srow_y", "srow_z"))
+    return list(map(math.hypot, *rows)), header["pixdim"].tolist()[1 : 1 + rank]
 
 
 def _halves(path: str) -> tuple[str, str]:
@@ -148,11 +151,18 @@ def _read_header(stream: VoxelStream, path: str) -> Any:
     block = stream.read(_NIFTI1.sizeof_hdr)
     if _NIFTI2.sizeof_hdr in (int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")):
         block += stream.read(_NIFTI2.sizeof_hdr - len(block))
-    kinds = [_NIFTI2, _NIFTI1, _ANALYZE] if _PAIR_SUFFIX.search(path) else [_NIFTI2, _NIFTI1]
+    return _parsed(block, bool(_PAIR_SUFFIX.search(path)))
+
+
+# A fill looks at a header for the cache's key, and again to decode. Parsing takes as long as inflating a small scan.
+@functools.lru_cache(4096)
+def _parsed(block: bytes, is_pair: bool) -> Any:
+    """nibabel's header, which callers share and so must not change."""
+    kinds = [_NIFTI2, _NIFTI1, _ANALYZE] if is_pair else [_NIFTI2, _NIFTI1]
     for kind in kinds:
         if kind.may_contain_header(block):
             header = kind(block, check=False)
-            if kind is not _ANALYZE and header["sform_code"] and not _spacings(header)[1].all():
+            if kind is not _ANALYZE and header["sform_code"] and not all(_spacings(header)[1]):
                 header["qform_code"] = 0  # nibabel is about to replace a spacing of 0 with 1, which is no measurement
             header.check_fix(logger=_REPAIRS, error_level=logging.ERROR)
             return header

@@ -5,6 +5,7 @@ Each function raises a plain DataError for a file of which it cannot be sure. Th
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ def nibabel_affine(reader: Any, path: str, header: Any) -> NDArray[np.float64]:
     """MONAI rewrites a header whose affine does not have the steps of pixdim. That is left to its own code."""
     affine: NDArray[np.float64] = header.get_best_affine()
     rank = len(spacing := header.get_zooms())
-    if rank <= 3 and np.allclose(spacing, np.linalg.norm(affine[:rank, :rank], axis=0)):
+    steps = map(math.hypot, *affine[:rank, :rank].tolist())
+    if rank <= 3 and all(abs(step - length) <= 5e-6 * length for step, length in zip(steps, spacing, strict=True)):
         return affine
     return np.array(reader.read(path).affine, np.float64)  # nibabel reads the header only
 
