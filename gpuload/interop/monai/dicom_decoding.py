@@ -99,7 +99,7 @@ def as_pydicom_reader(reader: Any, path: str) -> list[StoredImage]:
         matrix[:3, :2] = np.reshape(first.orientation or (), (2, 3)).T * first.spacing[:2]
         matrix[:3, 3] = first.position
         if len(frames) > 1:
-            matrix[:3, 2] = (frames[-1].position - matrix[:3, 3]) / (len(frames) - 1)
+            matrix[:3, 2] = (np.array(frames[-1].position) - matrix[:3, 3]) / (len(frames) - 1)
         matrix = LPS_TO_RAS @ matrix
     else:
         require_plain(not ("ImagePositionPatient" in first.file.dataset and first.orientation))

@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from monai.data import ArrayDataset, DataLoader, ImageDataset
 from numpy.testing import assert_allclose
 from PIL import Image, ImageFile
 
@@ -176,3 +177,14 @@ def test_an_unsigned_dtype_keeps_monais_step(tmp_path):
     path = str(write_nifti(tmp_path / "a.nii", noise(SHAPE)))
     recipe = translated(M.LoadImaged("image", dtype=np.uint16), [{"image": path}])
     assert recipe({"image": path})["image"].dtype == torch.int32
+
+
+def test_a_dataset_with_a_recipe_for_each_part_keeps_the_scripts_reader(tmp_path):
+    path = str(with_forms(tmp_path / "a.nii", SFORMS[2], 2, OBLIQUE, 0))
+    load = M.LoadImage(ensure_channel_first=True)
+    for dataset in ArrayDataset([path], M.Compose([load]), [path], M.Compose([load])), ImageDataset([path], [path]):
+        loader = DataLoader(dataset)
+        [theirs], [ours] = loader, gpuload.wrap(loader, device="cpu")
+        for own, other in zip(ours, theirs, strict=True):
+            assert own.shape == other.shape
+            assert_allclose(own.affine, other.affine, atol=1e-6)
