@@ -56,6 +56,8 @@ def wrap(
         return loader  # type: ignore[no-any-return]
     if not isinstance(loader, torch_data.DataLoader):
         hint = " For a dataset, use gpuload.DataLoader(dataset, ...)." if isinstance(loader, torch_data.Dataset) else ""
+        if type(loader).__module__.startswith(("nnunetv2.", "batchgenerators.")):
+            hint = " For nnU-Net, use gpuload.nnunet.loaders(trainer), or the command gpuload nnunet train."
         raise TypeError(f"wrap takes a DataLoader of torch's or MONAI's, got {type(loader).__name__}.{hint}")
     return _wrap(loader, options, vram_budget, host_budget)
 
