@@ -24,7 +24,9 @@ _SPLIT_NAMES = {
 }
 
 
-def samples_in_folder(folder: str, section: str) -> list[Sample]:
+def samples_in_folder(folder: str, section: str, root: str | None = None) -> list[Sample]:
+    """`root` is the folder that the user named, if `folder` lies under it. Patterns in errors start there."""
+    root = root or folder
     subfolders = {entry.name: entry.path for entry in visible_entries(folder) if entry.is_dir()}
     ending = _SECTION_ENDINGS.get(section, re.escape(section))
     images = _one_named(subfolders, f"({IMAGE_WORD}){ending}", folder)
@@ -36,14 +38,14 @@ def samples_in_folder(folder: str, section: str) -> list[Sample]:
             raise DataError(f"either of {os.path.basename(labels)} and {rivals[0]} could be meant. {_ADVICE}", folder)
         return paired_samples(images, labels)
     if images:
-        return _unlabelled_samples(images)
+        return _samples_in_image_folder(images, root)
     if split := _one_named(subfolders, "|".join(_SPLIT_NAMES.get(section, [re.escape(section)])), folder):
-        return _numbered_over_all_splits(samples_in_folder(split, "training"), subfolders)
+        return _numbered_over_all_splits(samples_in_folder(split, "training", root), subfolders)
     if section != "training":
         raise DataError(f"it has no subfolder for the section {section!r}", folder)
 
     found = images_in(folder)
-    if paired := samples_with_masks(folder, found):
+    if paired := samples_with_masks(root, found):
         return paired
     by_class: dict[str, list[str]] = defaultdict(list)
     for path in found:
@@ -92,14 +94,14 @@ def _numbered_over_all_splits(samples: list[Sample], subfolders: dict[str, str])
     return [sample | {"label": numbers[sample["class_name"]]} for sample in samples]
 
 
-def _unlabelled_samples(folder: str) -> list[Sample]:
+def _samples_in_image_folder(folder: str, root: str) -> list[Sample]:
     images = _by_name(folder)
     # Elsewhere than in nnU-Net's folders, scan_0000 and scan_0001 are two scans.
     if os.path.basename(folder) in ("imagesTr", "imagesTs") and _has_channel_numbers(images):
         return _whole_samples(_channels_by_case(images), None, folder)
     # The folder's name vouches for its files, unless only some of them are named as masks.
     all_alike = all(names_a_mask(os.path.basename(name)) for name in images)
-    paired = None if all_alike else samples_with_masks(folder, list(images.values()))
+    paired = None if all_alike else samples_with_masks(root, list(images.values()))
     return paired or [{"image": path} for path in images.values()]
 
 

@@ -35,7 +35,7 @@ class _File(NamedTuple):
 
 
 def samples_with_masks(folder: str, paths: list[str]) -> list[Sample] | None:
-    """None if there is no mask among `paths`, which are all the images under `folder`."""
+    """None if there is no mask among `paths`, which are images under `folder`."""
     # A word in a folder that holds all the files describes the dataset, and not a file.
     shared = len(os.path.commonpath([os.path.dirname(path) for path in paths]).rstrip(os.sep)) + 1 if paths else 0
     parts = [path[shared : len(path) - len(image_suffix(path))].split(os.sep) for path in paths]
