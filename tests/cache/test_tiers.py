@@ -177,7 +177,9 @@ def test_storage_is_as_narrow_as_loses_nothing(device, values, dtype, bytes_each
     array = np.resize(np.array(values, dtype), (1, 64, 64))
     loader = loader_of([array], device, T.RandFlip(1, 0), vram_budget=0)
     assert_same(next(iter(loader))[0], array[:, ::-1])
-    assert loader.cache.stats().host_bytes == bytes_each * array.size
+    stats = loader.cache.stats()
+    assert stats.plain_bytes == bytes_each * array.size
+    assert stats.host_bytes <= stats.plain_bytes if stats.packed_items else stats.host_bytes == stats.plain_bytes
 
 
 def test_one_batch_mixes_formats(device):
