@@ -67,7 +67,7 @@ def test_a_segmentation_object_is_known_by_its_content(tmp_path):
         ("benign/benign (#).png", "benign/benign (#)_mask.png", "benign/benign (02)_mask_1.png"),
         ("sub-#/sub-#_T2w.nii", "derivatives/sub-#/sub-#_T2w_seg.nii", "sub-#/sub-#_T1w.nii"),
         ("training/p#/a.nii", "training/p#/a_gt.nii", "training/p#/b.nii"),
-        ("images/#.png", "images/#_mask.png", "images/#_copy.png"),
+        ("images/#.png", "images/#_mask.png", "images/old/#.png"),
         ("p#/a.nii", "p#/tumour_mask.nii", "p02/b.nii"),
         ("ct_#.nii", "liver_#_mask.nii", "ct_01.nii"),
     ],
