@@ -45,10 +45,10 @@ def case(request):
 FIXED = [
     tio.ToCanonical(),
     tio.ToOrientation("PIL"),
-    tio.Resample((1.7, 1.13, 2.9)),
-    tio.Resample(2.3, image_interpolation="nearest", include=["t1"]),
+    tio.Resample((3**0.5, 1.3**0.5, 8**0.5)),  # no simple ratio to a scan's spacing, which would make more ties
+    tio.Resample(5**0.5, image_interpolation="nearest", include=["t1"]),
     tio.Resample(((19, 23, 17), oblique(5))),
-    tio.Compose([tio.Resample(3.1, exclude=["t1"]), tio.Resample("parts")]),
+    tio.Compose([tio.Resample(np.pi, exclude=["t1"]), tio.Resample("parts")]),
     tio.Crop((1, 2, 3, 0, 2, 1)),
     tio.Pad((1, 2, 3, 0, 2, 1), padding_mode=2.5),
     *(tio.Pad((3, 1, 2), padding_mode=mode) for mode in ("reflect", "wrap", "minimum", "mean", "median")),
@@ -115,6 +115,12 @@ def test_ties_round_upwards_and_integers_stay_integers():
     assert np.abs(row["t1"][0] - theirs.t1.numpy()).max() <= 1
 
 
+def test_a_plane_that_torchio_loses_to_rounding_is_lost_here_too():
+    subject = phantom(0)
+    step = tio.Resample(subject.spacing)
+    assert translated_draws(step, subject)[0]["t1"][0].shape == step(subject).t1.shape != subject.t1.shape
+
+
 def fixed_twin(step, details):
     """TorchIO's fixed step for the numbers that gpuload drew."""
     arrays = {name: np.array(value) for name, value in details.items()}
@@ -177,9 +183,11 @@ def test_motion(case):
 
 @pytest.mark.parametrize("scalars_only", [True, False])
 def test_anisotropy(case, scalars_only):
-    subject = tio.Crop([end for n in case[0].spatial_shape for end in (0, 1 - n % 2)])(
-        case[0]
-    )  # odd: no ties going down
+    def untied(length, spacing):
+        """An odd length has no tie on the way down, unless rounding costs it a plane."""
+        return next(n for n in range(length, 0, -1) if n % 2 and n * spacing / spacing >= n)
+
+    subject = tio.CropOrPad(list(map(untied, case[0].spatial_shape, case[0].spacing)))(case[0])
     assert_replayed(
         tio.RandomAnisotropy(scalars_only=scalars_only, p=0.6), subject, case[1], 2e-6, has_ties=not scalars_only
     )
