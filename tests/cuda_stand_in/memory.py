@@ -42,13 +42,16 @@ class Memory:
         self.start, self.end, self.site = start, start + size, call_site(3)
         self._accesses: list[Access] = []
         if size:
-            REACHABLE[start] = self
-            kernels.allow(start, self.end)
+            with GPU.lock:
+                REACHABLE[start] = self
+                kernels.allow(start, self.end)
 
     def __del__(self) -> None:
-        # A storage that was resized has a new record, which may have the same address.
-        if not sys.is_finalizing() and REACHABLE.get(self.start, self) is self:
-            kernels.forbid(self.start)
+        if sys.is_finalizing():
+            return
+        with GPU.lock:
+            if self.end > self.start and REACHABLE.get(self.start, self) is self:  # or a newer one has its address
+                kernels.forbid(self.start)
 
     def unfinished(self) -> list[Access]:
         self._accesses = [access for access in self._accesses if not access.is_finished]

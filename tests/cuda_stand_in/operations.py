@@ -144,7 +144,7 @@ def _check_devices(name: str, operands: list[tuple[torch.Tensor, bool]], args: A
 
 def _note_work(name: str, operands: list[tuple[torch.Tensor, bool]], result: object, stream: Stream) -> None:
     # In deterministic mode, torch launches a fill of the memory that it would have left unwritten.
-    fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
+    fills = torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()
     launches, site = name not in _UNWRITTEN or fills, call_site()
     if launches:
         stream.enqueue()
@@ -196,7 +196,7 @@ def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-class Operations(TorchDispatchMode):
+class Operations(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees each operator that its thread calls."""
 
     @classmethod

@@ -23,7 +23,7 @@ _run_thread: Any = threading.Thread._bootstrap_inner  # type: ignore[attr-define
 @contextmanager
 def _watching_this_thread() -> Iterator[None]:
     """Entering the mode in the usual way would also set flags that all threads share."""
-    torch._C._push_on_torch_dispatch_stack(Operations())
+    torch._C._push_on_torch_dispatch_stack(Operations())  # type: ignore[no-untyped-call]
     try:
         yield
     finally:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from tests.cuda_stand_in.gpu import GPU
@@ -16,12 +15,14 @@ from tests.cuda_stand_in.streams import Stream, current_stream
 
 _Base: Any = torch._C.TensorBase
 _unwatched: Any = torch._C._DisableTorchDispatch
-_deepcopy, _repr = Tensor.__deepcopy__, Tensor.__repr__
+_deepcopy: Any = Tensor.__deepcopy__
+_repr: Any = Tensor.__repr__
+_function_modes: Any = torch.overrides._get_current_function_mode_stack
 
 
 def _device(tensor: Tensor) -> torch.device:
     memory = device_memory(tensor)
-    return _Base.device.__get__(tensor) if memory is None else memory.device  # type: ignore[no-any-return]
+    return _Base.device.__get__(tensor) if memory is None else memory.device
 
 
 def _named(device: Any) -> torch.device:
@@ -121,7 +122,7 @@ def _from_data(make: Callable[..., Tensor], is_method: bool = False) -> Callable
         if torch.compiler.is_dynamo_compiling():
             return make(*args, **kwargs)
         first = args[0] if args else kwargs.get("data")
-        defaults = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+        defaults = [mode.device for mode in _function_modes() if isinstance(mode, DeviceContext)]
         choices = [kwargs.get("device"), *([] if is_method else defaults), getattr(first, "device", None)]
         target = _named(next((choice for choice in choices if isinstance(choice, torch.device | str | int)), CPU))
         if target.type != "cuda" and not (isinstance(first, Tensor) and device_memory(first)):
