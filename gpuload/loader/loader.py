@@ -33,6 +33,9 @@ from gpuload.plan.report import Plan
 from gpuload.transforms.arguments import is_number, require, whole_numbers
 from gpuload.transforms.compose import Callables
 
+# A script or a trainer may set these on a loader at any time.
+_SETTINGS = ("collate_fn", "num_workers", "timeout", "worker_init_fn", "prefetch_factor", "pin_memory", "in_order")
+
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
     """Yields batches on the device, ready on the caller's current stream. See docs/loader.md.
@@ -119,6 +122,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             raise AttributeError(name)
         return getattr(self._pipeline.reference, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "_pipeline" in vars(self):
+            self._pipeline.set(name, unwrapped(value))
+            value = Collate(unwrapped(value), self._pipeline) if name == "collate_fn" else value
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, collate_fn=Collate(unwrapped(state["collate_fn"]), state["_pipeline"]))
 
@@ -172,7 +181,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def __iter__(self) -> Any:
         pipeline = self._pipeline
-        pipeline.follow_settings(self, unwrapped(self.collate_fn))
         if pipeline.regrouped is not None:
             pipeline.decision()
         if (contents := pipeline.regrouped) is None:

@@ -27,8 +27,6 @@ from gpuload.loader.subsets import below_subsets
 from gpuload.primitives.collate import map_tensors
 from gpuload.transforms.direct import torch_seed
 
-# A script or a trainer may set these on a loader at any time.
-_SETTINGS = ("num_workers", "timeout", "worker_init_fn", "prefetch_factor", "pin_memory", "in_order")
 _ORDER = ("sampler", "batch_sampler", "batch_size", "drop_last")
 
 
@@ -126,17 +124,12 @@ class Pipeline:
             return len(regrouped.data)
         return len(self.dataset) if self.fetcher.is_fused else 0
 
-    def follow_settings(self, loader: Any, collate_fn: Any) -> None:
-        """Takes over what has been set on the gpuload loader since its last pass."""
-        reference = self.reference
-        changes = {name: value for name in _SETTINGS if (value := getattr(loader, name)) != getattr(reference, name)}
-        if collate_fn is not reference.collate_fn:
-            changes["collate_fn"] = collate_fn
-        if changes and self.is_wrapped | ("collate_fn" in changes):
-            self.reference = variant_of(reference, **changes)
-            self.original = Original(self.reference)
-            if changes.keys() & {"collate_fn", "num_workers", "pin_memory"}:
-                self._decide()
+    def set(self, name: str, value: Any) -> None:
+        """Takes over a setting that the script or a trainer has changed on the gpuload loader."""
+        self.reference = variant_of(self.reference, **{name: value})
+        self.original = Original(self.reference)
+        if name in ("collate_fn", "num_workers", "pin_memory"):
+            self._decide()
 
     def torch_loader(self, loader: Any) -> Any:
         """Returns the original, with any samplers that a trainer has put in the place of its own."""

@@ -248,6 +248,16 @@ def test_a_damaged_file_still_raises(tmp_path):
         list(gpuload.wrap(D.DataLoader(D.Dataset([{"image": str(path)}], M.LoadImaged("image")))))
 
 
+def test_a_collate_fn_that_is_set_later_takes_effect():
+    def observe(wrap):
+        loader = wrap(D.DataLoader(noisy(2), batch_size=2))
+        first = type(next(iter(loader)))
+        loader.collate_fn = len
+        return first, list(loader)
+
+    assert both_ways(observe) == ((dict, [2]),) * 2
+
+
 def test_a_loop_can_go_on_after_a_batch_that_raised():
     def fails(item):
         if item["id"] == 1:

@@ -55,7 +55,7 @@ def rows_meta(rows: Sequence[Known], crops: int | None) -> dict[str, Any]:
 
 
 def blank_meta(count: int) -> dict[str, Any]:
-    return {"affine": torch.eye(4, dtype=torch.float64).repeat(count, 1, 1), "space": [SpaceKeys.RAS] * count}
+    return {"affine": torch.from_numpy(np.tile(IDENTITY, (count, 1, 1))), "space": [SpaceKeys.RAS] * count}
 
 
 class _Packed(NamedTuple):

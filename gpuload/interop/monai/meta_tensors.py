@@ -173,7 +173,7 @@ def _storable(value: Any) -> Any:
 
 
 def _as_4x4(affine: Any) -> Any:
-    given = torch.as_tensor(affine).detach().cpu().double().numpy()
+    given = torch.as_tensor(affine, device="cpu").detach().double().numpy()
     ndim, full = min(len(given) - 1, 3), np.eye(4)
     full[:ndim, :ndim], full[:ndim, 3] = given[:ndim, :ndim], given[:ndim, -1]
     return full
