@@ -1,8 +1,10 @@
-"""Inputs that nothing was tuned to. On each, gpuload must be no slower than MONAI."""
+"""Inputs of other shapes and sizes than the workloads. On each, gpuload must be no slower than MONAI."""
 
 from collections.abc import Callable
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from os import PathLike
 
 import monai.data
 import monai.transforms
@@ -11,8 +13,8 @@ import torch
 
 import gpuload
 import gpuload.transforms
-from benchmarks import recipes, synthetic
-from benchmarks.machine import CORES, DEVICE
+from benchmarks import monai_peer, recipes, synthetic
+from benchmarks.machine import DEVICE
 from benchmarks.recipes import BOTH, MODES
 from benchmarks.scoreboard import Beats
 from benchmarks.workloads import CT_CROP
@@ -44,6 +46,11 @@ class Case:
     steps: Callable
     batch_size: int = 2
     caching: dict = field(default_factory=dict)
+
+
+def running_sum(image):
+    """A step that cannot be fused, because a voxel depends on others."""
+    return torch.cumsum(image, -1)
 
 
 def scans():
@@ -80,7 +87,7 @@ CASES = {
     "only a flip": Case(lambda: arrays(8, (1, 64, 64)), lambda T: [T.RandFlipd(BOTH, 0.5)]),
     "an own step in the tail": Case(
         lambda: arrays(8, (1, 96, 96, 96)),
-        lambda T: [T.RandSpatialCropd(BOTH, 64), T.Lambdad("image", torch.tanh), T.RandFlipd(BOTH, 0.5)],
+        lambda T: [T.RandSpatialCropd(BOTH, 64), T.Lambdad("image", running_sum), T.RandFlipd(BOTH, 0.5)],
     ),
 }
 
@@ -94,11 +101,26 @@ def ours(case, tier="VRAM", folder=None):
     return gpuload.CacheDataset(*given, progress=False, device=DEVICE, **budgets, **on_disk, **case.caching)
 
 
-def monais(case, tier="VRAM", folder=None, copies=False):
-    """A batch is a copy anyway, so by default its cache makes none."""
-    given = case.samples(), monai.transforms.Compose(case.steps(monai.transforms))
+def as_written(case, **options):
+    """MONAI's CacheDataset at its defaults."""
+    recipe = monai.transforms.Compose(case.steps(monai.transforms))
+    return monai.data.CacheDataset(case.samples(), recipe, progress=False, **options)
+
+
+@contextmanager
+def monais(case, tier, setting, folder):
+    """MONAI's dataset for the tier, tuned. A head that runs while it is timed keeps the metadata that it needs."""
+    samples, steps = case.samples(), case.steps(monai.transforms)
     if tier == "no cache":
-        return monai.data.Dataset(*given)
-    if tier == "disk":
-        return monai.data.PersistentDataset(*given, folder)
-    return monai.data.CacheDataset(*given, progress=False, num_workers=CORES, copy_cache=copies, **case.caching)
+        dataset = monai.data.Dataset(samples, monai.transforms.Compose(steps))
+    elif case.caching:
+        dataset = monai_peer.cache(samples, monai.transforms.Compose(steps), **case.caching)
+    elif tier == "disk":
+        dataset = monai.data.PersistentDataset(samples, monai_peer.tuned(steps), folder)
+        for _ in dataset:
+            pass
+    else:
+        dataset = monai_peer.cached(samples, steps, setting)
+    reads_files = isinstance(samples[0]["image"], str | PathLike) and (tier == "no cache" or case.caching)
+    with nullcontext() if reads_files else monai_peer.without_metadata():
+        yield dataset

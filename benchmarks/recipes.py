@@ -20,7 +20,7 @@ def ct_head(T):
     ]
 
 
-def ct_crop_tail(T, patch=CT_PATCH, crop_options=None):
+def ct_crop_tail(T, patch=CT_PATCH):
     crop = T.RandCropByPosNegLabeld(
         BOTH,
         label_key="label",
@@ -30,14 +30,13 @@ def ct_crop_tail(T, patch=CT_PATCH, crop_options=None):
         num_samples=CT_PATCHES_PER_SCAN,
         image_key="image",
         image_threshold=0,
-        **crop_options or {},
     )
     return [crop, *_three_flips(T)]
 
 
-def ct_augment_tail(T, patch=CT_PATCH, crop_options=None, affine_options=None):
+def ct_augment_tail(T, patch=CT_PATCH):
     return [
-        *ct_crop_tail(T, patch, crop_options),
+        *ct_crop_tail(T, patch),
         T.RandAffined(
             BOTH,
             prob=1.0,
@@ -45,7 +44,6 @@ def ct_augment_tail(T, patch=CT_PATCH, crop_options=None, affine_options=None):
             scale_range=(0.2,) * 3,
             mode=MODES,
             padding_mode="zeros",
-            **affine_options or {},
         ),
         *_scale_and_shift(T),
         T.RandGaussianNoised("image", prob=0.5, std=0.1),

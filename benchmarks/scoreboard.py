@@ -61,7 +61,22 @@ class AtMost:
         return f"<= {self.value:g}"
 
 
-Target = Beats | NearLimit | AtMost
+@dataclass(frozen=True)
+class Either:
+    """One of two targets is enough."""
+
+    first: Target
+    second: Target
+
+    def judge(self, ours: float, figures: Figures) -> bool | None:
+        verdicts = self.first.judge(ours, figures), self.second.judge(ours, figures)
+        return True if any(verdicts) else None if None in verdicts else False
+
+    def __str__(self) -> str:
+        return f"{self.first} or {self.second}"
+
+
+Target = Beats | NearLimit | AtMost | Either
 
 
 @dataclass(frozen=True)
@@ -120,4 +135,5 @@ def _result(row: Row, figures: Figures) -> dict:
 
 
 def _rounded(value: float) -> str:
-    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+    """Two digits, because repeated runs do not agree on a third."""
+    return f"{float(f'{value:.2g}'):,g}"

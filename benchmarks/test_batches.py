@@ -3,6 +3,7 @@
 import math
 from contextlib import closing
 
+import monai.transforms
 import pytest
 import torch
 
@@ -10,7 +11,8 @@ import gpuload
 import gpuload.transforms
 from benchmarks import by_hand, monai_peer
 from benchmarks.machine import DEVICE, ON_GPU
-from benchmarks.workloads import TIERS, WORKLOADS
+from benchmarks.timing import long_epochs
+from benchmarks.workloads import META, TIERS, WORKLOADS
 
 
 @pytest.fixture(scope="module", params=WORKLOADS, ids=lambda workload: workload.name)
@@ -23,20 +25,13 @@ def rows_of(workload, lives_on_device):
     return [workload.row(tier) for tier in (["VRAM"] if ON_GPU and lives_on_device else TIERS)]
 
 
-def first_batch(loader):
-    batches = iter(loader)
-    batch = next(batches)
-    for _ in batches:  # a dropped iterator may leave a thread working
-        pass
-    return batch
-
-
 @pytest.mark.parametrize("tier", TIERS)
 def test_gpuload(workload, tier, size, stopwatch):
     recipe = workload.recipe(gpuload.transforms)
     dataset = gpuload.CacheDataset(workload.data.files(size), recipe, progress=False, device=DEVICE, **TIERS[tier])
-    with closing(gpuload.DataLoader(dataset, batch_size=workload.batch_size, shuffle=True, seed=0)) as loader:
-        workload.check(first_batch(loader))
+    dataset.cache.fill()
+    with closing(gpuload.DataLoader(dataset, **long_epochs(dataset, workload.batch_size), seed=0)) as loader:
+        workload.check(next(iter(loader)))
         decoded = loader.cache.stats().decoded
         stopwatch.per_batch([workload.row(tier)], "gpuload", loader)
         stats = loader.cache.stats()
@@ -45,17 +40,20 @@ def test_gpuload(workload, tier, size, stopwatch):
     assert (stats.vram_bytes > 0, stats.host_bytes > 0) == (tier == "VRAM", tier == "host")
 
 
-@pytest.mark.parametrize("setting", [monai_peer.WORKERS, monai_peer.IN_PROCESS], ids=["workers", "in_process"])
+@pytest.mark.parametrize("setting", monai_peer.SETTINGS.values(), ids=monai_peer.SETTINGS)
 def test_monai(workload, setting, size, stopwatch):
-    with monai_peer.loader(workload, size, setting) as loader:
-        workload.check(first_batch(loader))
-        stopwatch.per_batch(rows_of(workload, setting == monai_peer.IN_PROCESS), setting, loader)
+    dataset = monai_peer.cached(monai_peer.head_outputs(workload.data, size), workload.tail(monai.transforms), setting)
+    rows = [*rows_of(workload, setting == monai_peer.IN_PROCESS), *map(workload.wrap_row, META)]
+    with monai_peer.without_metadata():
+        loader = monai_peer.loader(dataset, workload.batch_size, setting)
+        workload.check(next(iter(loader)))
+        stopwatch.per_batch(rows, setting, loader)
 
 
 def test_by_hand(workload, size, stopwatch):
     samples = monai_peer.head_outputs(workload.data, size)
     loader = by_hand.Loader(workload.by_hand(samples), len(samples), workload.batch_size)
-    workload.check(first_batch(loader))
+    workload.check(next(iter(loader)))
     stopwatch.per_batch(rows_of(workload, lives_on_device=True), "by hand", loader)
 
 

@@ -1,5 +1,6 @@
 """One sample at a time: `dataset[i]`, and a transform called on its own."""
 
+from contextlib import nullcontext
 from itertools import cycle
 
 import monai.transforms
@@ -7,11 +8,13 @@ import pytest
 import torch
 
 import gpuload.transforms
+from benchmarks import monai_peer
 from benchmarks.cases import CASES, NO_SLOWER, monais, ours
 from benchmarks.machine import DEVICE
-from benchmarks.scoreboard import Row
+from benchmarks.scoreboard import Beats, Row
 from benchmarks.timing import Calls
 
+TWICE = (Beats("MONAI", 2),)
 LIBRARIES = {"gpuload": gpuload.transforms, "MONAI": monai.transforms}
 ALONE = {
     "Flip": lambda T: T.Flip(0),
@@ -32,9 +35,10 @@ SHAPES = {
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", ["10 samples, batch 1", "odd patch, 4 channels", "only a flip", "whole volumes"])
 def test_indexing(name, library, stopwatch):
-    dataset = ours(CASES[name]) if library == "gpuload" else monais(CASES[name], copies=True)
-    row = Row(f"dataset[i], {name.removesuffix(', batch 1')}", "ms", NO_SLOWER)
-    stopwatch.per_batch([row], library, Calls(lambda: dataset[0]))
+    case = CASES[name]
+    row = Row(f"dataset[i], {name.removesuffix(', batch 1')}", "ms", TWICE)
+    with nullcontext(ours(case)) if library == "gpuload" else monais(case, "VRAM", monai_peer.IN_PROCESS, None) as data:
+        stopwatch.per_batch([row], library, Calls(lambda: data[0]))
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -43,5 +47,6 @@ def test_indexing(name, library, stopwatch):
 def test_a_transform_on_its_own(name, shapes, library, stopwatch):
     transform = ALONE[name](LIBRARIES[library])
     images = cycle([torch.rand(1, *shape, device=DEVICE) for shape in SHAPES[shapes]])
-    row = Row(f"{name} on its own, {shapes}", "ms", NO_SLOWER)
-    stopwatch.per_batch([row], library, Calls(lambda: transform(next(images))))
+    row = Row(f"{name} on its own, {shapes}", "ms", TWICE if len(SHAPES[shapes]) > 1 else NO_SLOWER)
+    with monai_peer.without_metadata():
+        stopwatch.per_batch([row], library, Calls(lambda: transform(next(images))))

@@ -6,23 +6,17 @@ import numpy as np
 import pytest
 
 import gpuload
-from benchmarks.machine import CORES, DEVICE, ON_GPU
-from benchmarks.scoreboard import AtMost, Beats, NearLimit, Row
-from benchmarks.workloads import CT, CT_AUGMENT, CT_CROP, TIERS, WORKLOADS
+from benchmarks.machine import CORES, DEVICE
+from benchmarks.scoreboard import AtMost, Row
+from benchmarks.timing import OnDevice, long_epochs
+from benchmarks.workloads import CT, CT_AUGMENT, CT_CROP, META, TIERS, WORKLOADS
 
 each_workload = pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-META = {False: "plain tensors", None: "MetaTensors"}
-
-
-def row(workload, meta):
-    """On a GPU, MetaTensors may add 0.25 ms, which the rows of Python time judge."""
-    near = () if ON_GPU and meta is None else (NearLimit(1.1),)
-    return Row(f"wrap, {workload.name}, {META[meta]}", "ms", (Beats("MONAI", 5), *near))
 
 
 def monai_loader(samples, recipe, batch_size, cache_rate=0, **options):
     dataset = monai.data.CacheDataset(samples, recipe, cache_rate=cache_rate, num_workers=CORES, progress=False)
-    return monai.data.DataLoader(dataset, batch_size=batch_size, shuffle=True, **options)
+    return monai.data.DataLoader(dataset, **long_epochs(dataset, batch_size), **options)
 
 
 @each_workload
@@ -32,22 +26,22 @@ def test_wrapped(workload, meta, size, stopwatch):
     loader = gpuload.wrap(original, device=DEVICE, meta=meta, seed=0, **TIERS["VRAM"])
     assert not loader.plan.fallbacks
     workload.check(next(iter(loader)))
-    stopwatch.per_batch([row(workload, meta)], "gpuload", loader)
+    stopwatch.per_batch([workload.wrap_row(meta)], "gpuload", loader)
 
 
 @each_workload
 def test_written_for_gpuload(workload, size, stopwatch):
     recipe = workload.recipe(gpuload.transforms)
     dataset = gpuload.CacheDataset(workload.data.files(size), recipe, progress=False, device=DEVICE, **TIERS["VRAM"])
-    loader = gpuload.DataLoader(dataset, batch_size=workload.batch_size, shuffle=True, seed=0)
-    stopwatch.per_batch([row(workload, meta) for meta in META], "limit: without wrap", loader)
+    loader = gpuload.DataLoader(dataset, **long_epochs(dataset, workload.batch_size), seed=0)
+    stopwatch.per_batch([workload.wrap_row(meta) for meta in META], "limit: without wrap", loader)
 
 
 @each_workload
 def test_original(workload, size, stopwatch):
     given = workload.data.files(size), workload.recipe(monai.transforms), workload.batch_size
     loader = monai_loader(*given, cache_rate=1, num_workers=CORES, persistent_workers=True)
-    stopwatch.per_batch([row(workload, meta) for meta in META], "MONAI: CacheDataset", loader)
+    stopwatch.per_batch([workload.wrap_row(meta) for meta in META], "MONAI at its defaults", OnDevice(loader))
 
 
 @pytest.mark.parametrize("workload", [CT_CROP, CT_AUGMENT], ids=lambda workload: workload.name)

@@ -6,14 +6,20 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import islice
 
-from benchmarks.machine import DEVICE, ON_GPU, synchronize
+from torch.utils.data import RandomSampler
+
+from benchmarks.machine import CORES, DEVICE, ON_GPU, synchronize
 from benchmarks.scoreboard import Row, Scoreboard
 from gpuload.primitives.collate import map_tensors
 
 _BATCHES = 1000
+_EPOCH_BATCHES = 40
+# Workers deliver in bursts of one batch each, and a timing must span several.
+_FEWEST_BATCHES = 8 * CORES
 _MIN_SECONDS = 1
 _MAX_SECONDS = 20 if ON_GPU else 3
 _PER_SECOND = {"s": 1, "ms": 1000}
@@ -51,16 +57,19 @@ class Stopwatch:
         return result
 
     def per_batch(self, rows: list[Row], contender: str, loader) -> None:
-        """The time per batch over whole epochs, so that epoch starts count too.
+        """The time per batch over epoch after epoch, so that epoch starts count too.
 
         Runs 1,000 batches or a second, whichever is longer, but stops a slow contender early.
         """
-        _epoch_seconds(loader)  # compiles kernels and starts workers
-        epoch_seconds = _epoch_seconds(loader)
-        wanted = max(_BATCHES / len(loader), _MIN_SECONDS / epoch_seconds)
-        epochs = max(2, math.ceil(min(wanted, _MAX_SECONDS / epoch_seconds)))
-        gc.collect()  # or what earlier benchmarks left would be charged to this one
-        self._time(rows, contender, partial(next, _steps(loader, epochs), None), iterations=epochs * len(loader))
+        with closing(_endless(loader)) as batches:
+            _seconds_each(batches, 2)  # compiles kernels and starts workers
+            seconds = _seconds_each(batches, 2)
+            seconds = _seconds_each(batches, math.ceil(min(2 * len(loader), _MIN_SECONDS / seconds)))
+            wanted = max(_BATCHES, _MIN_SECONDS / seconds)
+            count = max(_FEWEST_BATCHES, math.ceil(min(wanted, _MAX_SECONDS / seconds)))
+            gc.collect()  # or what earlier benchmarks left would be charged to this one
+            _seconds_each(batches, _FEWEST_BATCHES // 4)  # what workers made in that pause would come for free
+            self._time(rows, contender, partial(next, _steps(batches, count)), iterations=count)
 
     def _time(self, rows: list[Row], contender: str, work: Callable[[], object], **repeats) -> None:
         self._benchmark.group = rows[0].name
@@ -96,15 +105,28 @@ class Calls:
         return (self.work() for _ in range(len(self)))
 
 
-def _steps(loader, epochs: int) -> Iterator[None]:
-    """Takes one `next` per batch. It runs a batch ahead, so that the last one ends the epoch and synchronises."""
-    for _batch in islice(chain.from_iterable(repeat(loader, epochs)), 1, None):
+def long_epochs(dataset, batch_size: int) -> dict:
+    """A loader's arguments for shuffled epochs of 40 batches or more. Shorter ones would starve a peer's workers."""
+    samples = max(len(dataset), _EPOCH_BATCHES * batch_size)
+    return {"batch_size": batch_size, "sampler": RandomSampler(dataset, num_samples=samples)}
+
+
+def _endless(loader) -> Iterator:
+    while True:
+        yield from loader
+
+
+def _steps(batches: Iterator, count: int) -> Iterator[None]:
+    """Takes one batch for each `next`, and synchronises with the last."""
+    for _batch in islice(batches, count - 1):
         yield
+    next(batches)
     synchronize()
+    yield
 
 
-def _epoch_seconds(loader) -> float:
+def _seconds_each(batches: Iterator, count: int) -> float:
     started = time.perf_counter()
-    for _ in _steps(loader, 1):
+    for _ in _steps(batches, count):
         pass
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / count

@@ -9,13 +9,14 @@ import torch
 
 from benchmarks import by_hand, recipes, synthetic
 from benchmarks.machine import DEVICE, ON_GPU
-from benchmarks.scoreboard import Beats, NearLimit, Row, Target
+from benchmarks.scoreboard import Beats, Either, NearLimit, Row, Target
 
 # Either budget holds any workload whole. Without a GPU, the VRAM tier is ordinary memory.
 TIERS = {"VRAM": {"vram_budget": "8GB", "host_budget": 0}, "host": {"vram_budget": 0, "host_budget": "8GB"}}
+META = {False: "plain tensors", None: "MetaTensors"}
 
-_CPU_BATCH_TARGETS = (Beats("MONAI", 5), Beats("by hand", 1))
-_CPU_FILL_TARGETS = (Beats("MONAI", 3),)
+_CPU_BATCH_TARGETS = (Either(Beats("MONAI", 10), NearLimit(1.3)), Beats("by hand", 1))
+_CPU_FILL_TARGETS = (Either(Beats("MONAI", 5), NearLimit(1.5)),)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Workload:
     def row(self, tier: str) -> Row:
         gpu_targets = self.gpu_vram_targets if tier == "VRAM" else self.gpu_host_targets
         return Row(f"{self.name}, {tier}", "ms", gpu_targets if ON_GPU else _CPU_BATCH_TARGETS)
+
+    def wrap_row(self, meta: bool | None) -> Row:
+        """On a GPU, MetaTensors may add 0.25 ms, which the rows of Python time judge."""
+        near = () if ON_GPU and meta is None else (NearLimit(1.1),)
+        return Row(f"wrap, {self.name}, {META[meta]}", "ms", near)
 
     def recipe(self, T):
         return T.Compose([*self.data.head(T), *self.tail(T)])

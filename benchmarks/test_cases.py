@@ -1,4 +1,4 @@
-"""The loader on inputs that nothing was tuned to: from each tier, and through `wrap`."""
+"""The loader on the other inputs: from each tier, and through `wrap`."""
 
 from contextlib import closing
 
@@ -6,10 +6,11 @@ import monai.data
 import pytest
 
 import gpuload
-from benchmarks.cases import CASES, NO_SLOWER, monais, ours
-from benchmarks.machine import CORES, DEVICE
+from benchmarks import monai_peer
+from benchmarks.cases import CASES, NO_SLOWER, as_written, monais, ours
+from benchmarks.machine import DEVICE
 from benchmarks.scoreboard import Row
-from benchmarks.timing import OnDevice
+from benchmarks.timing import long_epochs
 
 EVERY_WAY = ["odd patch, 4 channels", "105 classes", "10 samples, batch 1", "batch 1024", "2D slices", "whole volumes"]
 WAYS = ["VRAM", "host", "wrap", "disk", "no cache"]
@@ -26,19 +27,20 @@ def row(name, way):
 def test_gpuload(name, way, stopwatch, tmp_path):
     case = CASES[name]
     if way == "wrap":
-        original = monai.data.DataLoader(monais(case, "no cache"), batch_size=case.batch_size, shuffle=True)
+        dataset = as_written(case, cache_rate=0)
+        original = monai.data.DataLoader(dataset, **long_epochs(dataset, case.batch_size))
         loader = gpuload.wrap(original, vram_budget="40%", device=DEVICE)
     else:
-        loader = gpuload.DataLoader(ours(case, way, tmp_path), case.batch_size, shuffle=True, persistent_workers=True)
+        dataset = ours(case, way, tmp_path)
+        loader = gpuload.DataLoader(dataset, **long_epochs(dataset, case.batch_size))
     with closing(loader):
         stopwatch.per_batch([row(name, way)], "gpuload", loader)
 
 
-@pytest.mark.parametrize("workers", [CORES, 0])
+@pytest.mark.parametrize("setting", monai_peer.SETTINGS.values(), ids=monai_peer.SETTINGS)
 @pytest.mark.parametrize(("name", "tier"), [run for run in RUNS if run[1] not in IN_MEMORY[1:]])
-def test_monai(name, tier, workers, stopwatch, tmp_path):
+def test_monai(name, tier, setting, stopwatch, tmp_path):
     case = CASES[name]
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
-    loader = monai.data.DataLoader(monais(case, tier, tmp_path), batch_size=case.batch_size, shuffle=True, **options)
-    rows = [row(name, way) for way in (IN_MEMORY if tier == "VRAM" else [tier])]
-    stopwatch.per_batch(rows, f"MONAI: {workers} workers", OnDevice(loader))
+    rows = [row(name, way) for way in (IN_MEMORY if tier == "VRAM" and name in EVERY_WAY else [tier])]
+    with monais(case, tier, setting, tmp_path) as dataset:
+        stopwatch.per_batch(rows, setting, monai_peer.loader(dataset, case.batch_size, setting))
