@@ -1,7 +1,7 @@
 """A GPU-native data loader for medical imaging."""
 
 from gpuload import transforms
-from gpuload.core.errors import DataError, SetupError
+from gpuload.core.errors import DamagedFileError, DataError, SetupError
 from gpuload.core.image import Image
 from gpuload.datasets.dataset import CacheDataset, Dataset
 from gpuload.datasets.partition import partition_dataset
@@ -34,6 +34,7 @@ def __getattr__(name: str) -> object:
 
 __all__ = [
     "CacheDataset",
+    "DamagedFileError",
     "DataError",
     "DataLoader",
     "Dataset",

@@ -74,7 +74,7 @@ def preview(
 
 def _uncached_twin(fetcher: FusedFetcher) -> CachedItems:
     """Returns the same samples and recipe, sharing no cache, counter or generator with the original."""
-    split, options = fetcher.split, fetcher.cache.options
+    split, options = fetcher.split.unfused(), fetcher.cache.options
     with suppress(Exception):  # A step of the user's may hold a lock or a file.
         split = copy.deepcopy(split)
     return CachedItems(Cache(fetcher.cache.data, split, replace(options, capacity=0, store=None)))

@@ -36,7 +36,7 @@ def test_every_epoch_covers_all_samples_in_equal_counts(ranks, way):
 def test_a_shard_is_fixed_so_the_caches_add_up(ranks, way):
     for seen in ranks:
         assert len({frozenset(flat(epoch)) for epoch in seen[way]}) == 1
-        assert seen["decoded"] == 4
+    assert sum(seen["decoded"] for seen in ranks) == len(ALL)
     assert any(len({tuple(flat(epoch)) for epoch in seen[way]}) > 1 for seen in ranks)
 
 

@@ -48,12 +48,12 @@ class ConvertToMultiChannelBasedOnBratsClassesd(M.MapTransform):
 
 def test_brats_with_your_own_converter_is_cached_and_right(shared, tmp_path):
     steps, own = public_recipes.steps(M, "brats_train"), ConvertToMultiChannelBasedOnBratsClassesd("label")
-    steps[3:6] = [own]
+    steps[3:6] = [gpuload.deterministic(own)]
     for step in steps[-7:]:
         step.prob = float(isinstance(step, M.RandFlipd))  # the crop is larger than the scan, so nothing is left to draw
     loader = D.DataLoader(D.CacheDataset([item_for(tmp_path, "brats_train")] * 2, M.Compose(steps), cache_rate=0))
     wrapped = gpuload.wrap(loader, vram_budget="1GB", output_device="cpu")
     epochs = [list(wrapped) for _ in range(3)]
-    assert (own.calls, wrapped.cache.stats().vram_items) == (2, 2)
+    assert (own.calls, wrapped.cache.stats().vram_items) == (1, 2)  # the two rows are one sample
     assert [fallback.split(":")[0] for fallback in wrapped.plan.fallbacks] == [type(own).__name__]
     assert_alike(epochs[-1], list(loader))

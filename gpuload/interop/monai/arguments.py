@@ -54,9 +54,13 @@ def is_monai_class(kind: type) -> bool:
     return any(getattr(home, kind.__name__, None) is kind for home in homes)
 
 
+_INDEXERS = (monai.transforms.FgBgToIndicesd, monai.transforms.ClassesToIndicesd)
+
+
 def makes_list(transform: Any) -> bool:
-    """Whether it gives several crops for an item. SplitDimd claims to even where it only adds keys."""
-    return isinstance(transform, monai.transforms.MultiSampleTrait) and getattr(transform, "list_output", True)
+    """Whether it gives several crops for an item. Some claim to where they only add keys."""
+    claims_to = isinstance(transform, monai.transforms.MultiSampleTrait) and not isinstance(transform, _INDEXERS)
+    return claims_to and getattr(transform, "list_output", True)
 
 
 def _is_transform(value: Any) -> bool:
