@@ -82,13 +82,10 @@ template <int Ranks, int Digits, class Sought> struct NextDigit {
   int shift;
   Sought sought;
 
-  // A fold, so that the loop over lanes around it vectorises.
+  // A fold with no branch in it, so that the loop over lanes around it vectorises.
   template <int K> static BOTH int first_equal(const u32* bits, u32 high) {
     if constexpr (K == Ranks) return -1;
-    else {
-      int later = first_equal<K + 1>(bits, high);
-      return high == bits[K] ? K : later;
-    }
+    else return (int)least((u32)first_equal<K + 1>(bits, high), K | -(u32)(high != bits[K]));
   }
 
   BOTH auto bind(Bases bases, int group) const {
@@ -98,7 +95,7 @@ template <int Ranks, int Digits, class Sought> struct NextDigit {
     return [found, known = known, shift = shift](float x) {
       u32 key = sorting_key(x);
       int histogram = first_equal<0>(found.bits, key & known);
-      return (histogram < 0) | (x != x) ? -1 : histogram * Digits + (int)((key & ~known) >> shift);
+      return (histogram * Digits + (int)((key & ~known) >> shift)) | -((histogram < 0) | (x != x));
     };
   }
 };
