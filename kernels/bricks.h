@@ -41,11 +41,11 @@ struct BrickGrid {
 #ifdef __CUDACC__
 BOTH u32 joined_bits(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 BOTH u32 swap_if_zero(u32* slot, u32 value) { return atomicCAS(slot, 0u, value); }
-BOTH void add_atomically(u32* counter, u32 count) { atomicAdd(counter, count); }
+BOTH void count_up(u32* counter) { atomicAdd(counter, 1u); }
 #else
 BOTH u32 joined_bits(u32 low, u32 high, u32 shift) { return (u32)(((u64)high << 32 | low) >> (shift & 31)); }
 BOTH u32 swap_if_zero(u32* slot, u32 value) { return __sync_val_compare_and_swap(slot, 0u, value); }
-BOTH void add_atomically(u32* counter, u32 count) { __atomic_fetch_add(counter, count, __ATOMIC_RELAXED); }
+BOTH void count_up(u32* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
 typedef u32 Eight __attribute__((vector_size(32), aligned(1), may_alias));
 constexpr Eight LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -148,6 +148,7 @@ template <class Kinds, class Data, class Grid> struct Bricks {
 #endif
 
   template <class V> BOTH void read(Bases bases, Line line, V* __restrict__ v) const {
+    if (line.lo >= line.hi) return;
     UNROLL for (int d = 0; d < 3; d++) line.at[d] += origin[d];
     const char* image = opaque(data.template as<const char>(bases));
     Kinds::pick(kind, [&](auto format) {
@@ -206,9 +207,9 @@ template <class Data> struct KeyTables {
 
   BOTH void insert(u32* slots, int key) const {
     u32 stored = key ^ 0x80000000u;
-    if (!stored) return add_atomically(slots + (1 << shift), is_full(slots) ? 0 : limit + 1);  // one kind of NaN
+    if (!stored) ((volatile u32*)slots)[1 << shift] = limit + 1;  // one kind of NaN looks like an empty slot
     for (u32 at = home(stored), held; (held = ((volatile u32*)slots)[at]) != stored && !is_full(slots); at = after(at)) {
-      if (!held && !(held = swap_if_zero(slots + at, stored))) return add_atomically(slots + (1 << shift), 1);
+      if (!held && !(held = swap_if_zero(slots + at, stored))) return count_up(slots + (1 << shift));
       if (held == stored) return;
     }
   }

@@ -82,7 +82,8 @@ class _Images:
         found = self._device.empty(3 * int(self._bricks[-1]), torch.int32)
         out = _into(found, 3 * found.itemsize * self._bricks[:-1])
         self._launch("MeasureBricks", inner=self._plain, tables=self._key_tables(self._slots), out=out)
-        return self._lay_out(*found.cpu().numpy().reshape(-1, 3).T, self._slots.cpu().numpy().view(np.uint32))
+        low, high, voxels = found.cpu().numpy().reshape(-1, 3).T
+        return self._lay_out(low, high, voxels, self._slots.cpu().numpy().view(np.uint32))
 
     def _distinct_keys(self, slots: Array) -> tuple[Array, Array]:
         """Returns the sorted keys of the planes that have few, as plane << 32 | key + 2^31, and their slots."""

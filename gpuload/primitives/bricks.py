@@ -71,7 +71,7 @@ class Packing(NamedTuple):
     @property
     def counts(self) -> Array:
         """The number of bricks along each axis."""
-        return ((self.size - 1) >> self.shifts) + 1
+        return np.asarray(((self.size - 1) >> self.shifts) + 1)
 
     @property
     def bricks(self) -> Array:
@@ -85,7 +85,7 @@ class Packing(NamedTuple):
     @property
     def codes(self) -> Array:
         """Where the codes start, in bytes."""
-        return np.asarray(rounded_up(self.directory + self.bricks * ENTRY.itemsize, self.unit))
+        return np.asarray(-(-(self.directory + self.bricks * ENTRY.itemsize) // self.unit) * self.unit)
 
     def under(self, start: Array, size: Array) -> tuple[Array, Array]:
         """The first brick that a box of voxels touches, and the one after the last, along each axis."""
@@ -97,7 +97,7 @@ class Packing(NamedTuple):
 
     def numbers(self, first: Array, end: Array) -> Array:
         """For a single image, the places in the directory of a box of bricks, as (planes, x, y, z)."""
-        numbers = np.arange(self.planes)
+        numbers: Array = np.arange(int(self.planes))
         for count, start, stop in zip(self.counts.tolist(), first.tolist(), end.tolist(), strict=True):
             numbers = numbers[..., None] * count + np.arange(start, stop)
         return numbers

@@ -174,6 +174,14 @@ def test_the_longest_palette_and_one_value_more(distinct):
     assert torch.equal(tensors_of(volume_of(packed, device))[0], image)
 
 
+@pytest.mark.parametrize("nan", [0x7FC00000, 0x7FFFFFFF, -1], ids=hex)
+def test_every_nan_keeps_its_bits_among_few_values(device, nan):
+    device, image = get_device(device), torch.randint(-3, 3, (1, 9, 9, 9)) / -7
+    image.view(torch.int32)[0, 3, 4, 5] = nan
+    [read] = tensors_of(volume_of(pack_slab(plain_slab([image], device), device), device))
+    assert bytes_of(read) == bytes_of(image)
+
+
 def test_the_larger_unit_of_a_huge_image(device, tmp_path, monkeypatch):
     monkeypatch.setattr(bricks, "_BYTES_FOR_LEAST_UNIT", 1 << 14)
     device, image = get_device(device), image_of((1, 29, 31, 23), torch.float32, "whole", 0)

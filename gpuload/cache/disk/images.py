@@ -140,7 +140,7 @@ class _PackedImage(StoredImage):
         starts, lengths = self._spans(packing, entries, voxels.take(numbers[0]))
 
         # The bricks close ranks behind the excerpt's own directory.
-        codes, ends = packing.part(low, high).codes, lengths.cumsum()
+        codes, ends = int(packing.part(low, high).codes), lengths.cumsum()
         offsets = ends - lengths + codes // packing.unit
         directory = np.zeros((len(entries), wanted.size), ENTRY)
         directory[:, chosen] = entries & ((1 << OFFSET_SHIFT) - 1) | offsets.reshape(entries.shape) << OFFSET_SHIFT
