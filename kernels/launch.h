@@ -9,7 +9,7 @@ template <class Format, class V, bool Transposes, class Out, class In> struct St
   In in;
 
   typedef typename Format::Stored T;
-  struct alignas(ON_GPU ? RUN * sizeof(T) : 1) Packed { T lanes[RUN]; };
+  struct alignas((ON_GPU ? RUN : 1) * sizeof(T)) Packed { T lanes[RUN]; };
 
   // A host that transposes writes this many lines together, so that it fills each cache line at one go.
   static constexpr int TILE = Transposes && !ON_GPU ? 16 : 1;
