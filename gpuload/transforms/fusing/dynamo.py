@@ -6,6 +6,7 @@ it reports which graph was chosen, and with what inputs.
 
 from __future__ import annotations
 
+import dis
 import os
 import random
 import re
@@ -52,11 +53,11 @@ class _NotRead(Exception):
     """No reading serves the arguments. Without this, the user's function would now be called on empty tensors."""
 
 
-def _entry(calls: Sequence[Any], keys: Sequence[Key], listed: Sequence[Any], arrays: Sequence[int]) -> Any:
-    """What Dynamo traces. The values at the places in `arrays` stand for NumPy arrays."""
+def _entry(calls: Sequence[Any], keys: Sequence[Key], listed: Sequence[Any], are_arrays: Sequence[bool]) -> Any:
+    """What Dynamo traces. The tensors that `are_arrays` stand for NumPy arrays."""
     if not torch.compiler.is_dynamo_compiling():
         raise _NotRead
-    values = {key: listed[place].numpy() if place in arrays else listed[place] for place, key in enumerate(keys)}
+    values = {key: listed[place].numpy() if are_arrays[place] else listed[place] for place, key in enumerate(keys)}
     for function, key, target, is_kept, on_item in calls:
         if on_item:
             values = function(values)
@@ -73,7 +74,7 @@ class Example(NamedTuple):
     calls: tuple[Call, ...]
     keys: tuple[Key, ...]
     listed: tuple[Any, ...]
-    arrays: tuple[int, ...]
+    are_arrays: tuple[bool, ...]
 
 
 @dataclass(eq=False)
@@ -111,14 +112,31 @@ def _require_blind(guards: Sequence[str], traced: Sequence[types.CodeType]) -> N
     """Refuses code that could tell a stand-in from the real image."""
     builtins = {name.rpartition("['")[2].removesuffix("']") for name in guards if "__builtins" in name}
     for code in traced:
-        if code.co_filename == __file__ or code.co_filename.startswith(_TORCH):
-            continue
         names = {*code.co_names, *(text for text in code.co_consts if text == "MetaTensor")}
         names -= {"__class__"} if "__name__" in names else set()  # for a message, as in MONAI's key_iterator
         if asked := names & (_UNSEEN | (_LOOKS_INSIDE & builtins)):
             raise Refused(f"asks for more than an image's values, with {min(asked)}")
         if "isinstance" in names and not names & {"Tensor", "ndarray"}:
             raise Refused("asks for more than an image's values, with isinstance")
+
+
+def _require_sound_searches(traced: Sequence[types.CodeType]) -> None:
+    """Dynamo 2.13 takes `7 in values` for False, with no guard, wherever the values are sizes or numbers that vary."""
+    own = [code for code in traced if code.co_name != "key_iterator"]  # MONAI's, which searches a dict
+    if any(dis.opmap["CONTAINS_OP"] in code.co_code[::2] for code in own):
+        has_sizes = any({"shape", "size"}.intersection(code.co_names) for code in own)
+        if has_sizes or not torch._dynamo.config.specialize_int:
+            raise Refused("uses both `in` and an image's shape, which TorchDynamo may misread")
+
+
+def _require_own_globals(calls: Sequence[Call], guards: Sequence[str]) -> None:
+    """Dynamo watches a global in the module of that name, and code that was run by `exec` has its globals elsewhere."""
+    for call in calls:
+        function = getattr(call.function, "func", call.function)
+        own = getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {})
+        alias = f"__import_{str(own.get('__name__')).replace('.', '_dot_')}"
+        if any(f"G['{alias}']" in name for name in guards) and vars(globals()[alias]) is not own:
+            raise Refused("has globals that are not those of its module")
 
 
 def _in_aten(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -171,13 +189,17 @@ class Reader:
         self._compiled = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=True)
         self._known = torch._dynamo.run(entry)  # type: ignore[no-untyped-call]
         self._lock = threading.RLock()
+        self._calls: Sequence[Call] = ()
         self._chosen: tuple[Reading, tuple[Any, ...]] | None = None
 
     def _backend(self, module: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         context = torch._guards.TracingContext.get()
         guards = context.guards_context.dynamo_guards
         names = [guard.name for guard in guards]
-        _require_blind(names, context.traced_code)
+        traced = [code for code in context.traced_code if not code.co_filename.startswith((__file__, _TORCH))]
+        _require_blind(names, traced)
+        _require_sound_searches(traced)
+        _require_own_globals(self._calls, names)
         for guard in list(guards):
             if guard.create_fn_name() in _THREAD_GUARDS:
                 guards.inner.discard(guard)
@@ -204,13 +226,14 @@ class Reader:
             return None
 
     def read(self, example: Example) -> Match:
-        """Floats stay inputs of the graph where they can, so that a change in one needs no new reading."""
+        """Numbers stay inputs of the graph where they can, so that a change in one needs no new reading."""
+        self._calls = example.calls
         try:
-            return self._read(example, specialize_float=False)
+            return self._read(example, fixes_numbers=False)
         except Refused:
-            return self._read(example, specialize_float=True)
+            return self._read(example, fixes_numbers=True)
 
-    def _read(self, example: Example, specialize_float: bool) -> Match:
+    def _read(self, example: Example, fixes_numbers: bool) -> Match:
         import torch.fx.experimental._config as shapes
 
         options = {
@@ -219,7 +242,8 @@ class Reader:
             "recompile_limit": 256,  # the step gives up long before
             "replay_side_effects": True,
             "side_effect_replay_policy": "error",
-            "specialize_float": specialize_float,
+            "specialize_float": fixes_numbers,
+            "specialize_int": fixes_numbers,
             "suppress_errors": False,
         }
         before = random.getstate()

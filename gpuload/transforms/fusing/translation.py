@@ -79,17 +79,17 @@ def _unread(place: int) -> str:
 
 
 def example_for(calls: tuple[Call, ...], sketch: Sketch) -> Example:
-    listed, arrays = list[Any](), list[int]()
+    listed: list[Any] = []
     for place, (_, value) in enumerate(sketch):
         if isinstance(value, ImageSketch):
             with torch.inference_mode(False):
                 listed.append(torch.empty(value.shape, dtype=value.dtype, device="cpu"))
             if value.layout != "none":
                 torch._dynamo.mark_static(listed[-1], 0 if value.layout == "first" else len(value.shape) - 1)
-            arrays += [place] * value.is_array
         else:
             listed.append(_unread(place) if value is None else value.value)
-    return Example(calls, tuple(key for key, _ in sketch), tuple(listed), tuple(arrays))
+    are_arrays = tuple(isinstance(value, ImageSketch) and value.is_array for _, value in sketch)
+    return Example(calls, tuple(key for key, _ in sketch), tuple(listed), are_arrays)
 
 
 def other_inputs(match: Match, example: Example) -> list[object]:

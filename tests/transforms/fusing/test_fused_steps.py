@@ -173,6 +173,34 @@ def test_the_plan_names_the_operation(function, reason):
     assert reason in loader_of(T.Lambdad("image", function)).plan.fallbacks[0]
 
 
+def test_globals_that_dynamo_cannot_watch_keep_a_function_in_python():
+    names = {"__name__": __name__, "BOTH": BOTH}  # the module has a global of that name too
+    exec("scaled = lambda x: x * len(BOTH)", names)
+    loader = loader_of(T.Lambdad("image", names["scaled"]))
+    list(loader)
+    names["BOTH"] = (1, 2, 3)
+    assert_same(images_of(loader), torch.stack(IMAGES) * 3)
+
+
+def test_a_search_among_numbers_or_sizes_is_right_for_every_sample():
+    wanted = [5]
+    loader = loader_of(T.Lambdad("image", lambda x: x * 2 if 3 in wanted else x))
+    assert_same(images_of(loader), torch.stack(IMAGES))
+    wanted[0] = 3
+    assert_same(images_of(loader), torch.stack(IMAGES) * 2)
+    assert loader.plan.fallbacks == []
+    items = [{"image": torch.ones(1, 4, length)} for length in (5, 7)]
+    loader = loader_of(T.Lambdad("image", lambda x: x * 2 if 7 in x.shape else x), items, 1)
+    assert [float(batch["image"].mean()) for batch in loader] == [1, 2]
+
+
+def test_an_array_has_numpys_deviation_and_types():
+    items = [{"image": volume((1, 3, 4), seed, np.int16)} for seed in range(2)]
+    loader = loader_of(T.Lambdad("image", lambda x: x / x.std()), items)
+    assert_same(images_of(loader), np.stack([item["image"] / item["image"].std() for item in items]), 1e-12)
+    assert loader.plan.fallbacks == []
+
+
 def test_a_dataset_with_fused_functions_can_be_pickled():
     dataset = loader_of(T.Lambdad("image", torch.neg)).dataset
     assert_identical(dataset[1], pickle.loads(pickle.dumps(dataset))[1])

@@ -67,6 +67,7 @@ EXPRESSIONS = st.builds(lambda form, x: form.format(x, x, x), st.sampled_from(SM
 def function_of(expressions):
     names = globals() | {"gain": 1.5, "calls": [], "counter": torch.zeros(()), "numbers": iter(range(99))}
     names |= {"generator": np.random.default_rng(0), "random": random, "time": time}
+    del names["__name__"]  # these are not the module's globals
     results = ", ".join(f"'result {place}': {text}" for place, text in enumerate(expressions))
     exec(f"def function(item):\n    x, y = item['x'], item['y']\n    return {{{results}}}", names)
     return names["function"], names
