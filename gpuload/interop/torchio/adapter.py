@@ -145,7 +145,8 @@ class TorchioAdapter(Adapter):
     def translate(self, transform: Any, data: Sequence[Any], contents: Contents | None = None) -> Compose:
         translator = Translator(data)
         steps = [step if isinstance(step, patches.UniformSampler) else translator.step(step) for step in transform]
-        return Compose([Load(_readers(data)), *steps])
+        labels = {name for subject in data for name, value in subject.items() if isinstance(value, tio.LabelMap)}
+        return Compose([Load(sorted(labels), _readers(data)), *steps])
 
     def as_input(self, item: Any) -> Any:
         return as_item(item)

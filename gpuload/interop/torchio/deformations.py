@@ -21,7 +21,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import is_number, require
 from gpuload.transforms.mri import warps
-from gpuload.transforms.mri.bspline import control_points, drawn_rows
+from gpuload.transforms.mri.bspline import control_points
 from gpuload.transforms.spatial.matrices import affine_matrix
 
 # ITK's world has its first two axes the other way round.
@@ -174,7 +174,7 @@ class RandomElasticDeformation(SubjectStep):
         drawn = control_points(trace.scope, self.num_control_points, np.array(self.max_displacement), locked)
         for name in names:
             volume, points = trace[name], []
-            for row, in_world in zip(drawn_rows(trace.scope).tolist(), np.moveaxis(drawn, -1, 0), strict=True):
+            for row, in_world in zip(warps.drawn_rows(trace.scope).tolist(), np.moveaxis(drawn, -1, 0), strict=True):
                 shape = tuple(volume.shape[:, row].tolist())
                 axes, directions, to_voxels = _control_grid(volume.history.affines[row].tobytes(), shape)
                 points.append(in_world.transpose(*axes, 3)[directions] @ (to_voxels * (1, 1, shape[2] > 1)).T)

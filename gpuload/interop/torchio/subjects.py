@@ -106,10 +106,14 @@ class _Loaded:
 class Load(ArrayTransform):
     """Reads each image with TorchIO's own code, so that its type and its affine are the ones that the script had.
 
-    `readers` are those of the script's own, which only the disk cache's key needs to know.
+    `labels` name the LabelMaps, for gpuload's own steps. `readers` are the script's own, for the disk cache's key.
     """
 
+    labels: Sequence[str] = ()
     readers: Sequence[Any] = ()
+
+    def label_keys(self) -> frozenset[Key]:
+        return frozenset(self.labels)
 
     @property
     def name(self) -> str:

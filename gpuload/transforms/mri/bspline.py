@@ -18,16 +18,12 @@ from gpuload.transforms.spatial.sampling import require_plane_or_volume
 _MOST_POINTS = 64  # along an axis
 
 
-def drawn_rows(scope: Scope) -> Array:
-    return np.arange(scope.count) if scope.mask is None else np.flatnonzero(scope.mask)
-
-
 def control_points(scope: Scope, counts: Sequence[int], largest: Array, locked: Sequence[int]) -> Array:
     """Displacements (*counts, axes, rows of the mask), up to `largest` along each axis.
 
     So many layers as `locked` gives for an axis do not move at either of its ends.
     """
-    draws, shape = Draws(scope.rows.seeds[drawn_rows(scope)], scope.position), (*counts, len(largest))
+    draws, shape = Draws(scope.rows.seeds[warps.drawn_rows(scope)], scope.position), (*counts, len(largest))
     points = draws.uniform("control points", -1, 1, int(np.prod(shape))).reshape(*shape, len(draws.seeds))
     for axis, layers in enumerate(locked):
         along = np.moveaxis(points, axis, 0)
@@ -59,7 +55,7 @@ class RandBSplineDeformation(RandomTransform):
 
     def apply(self, volume: Volume) -> Volume:
         require_plane_or_volume(volume)
-        scope, ndim, rows = volume.scope, volume.ndim, drawn_rows(volume.scope)
+        scope, ndim, rows = volume.scope, volume.ndim, warps.drawn_rows(volume.scope)
         counts = per_axis(volume, "num_control_points", self.num_control_points)[:, 0].astype(int).tolist()
         largest = per_axis(volume, "max_displacement", self.max_displacement)[:, 0]
         points = control_points(scope, counts, largest, [int(self.locked_borders)] * ndim)

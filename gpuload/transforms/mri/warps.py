@@ -11,7 +11,7 @@ from gpuload.primitives import pointwise
 from gpuload.primitives.reduce import assert_finite, statistics
 from gpuload.primitives.resample import Sampler, located, on_all_axes
 from gpuload.primitives.structs import Array, Pointer, Struct, f32, f64, i32, i64
-from gpuload.primitives.volume import Volume
+from gpuload.primitives.volume import Scope, Volume
 from gpuload.transforms.arguments import option
 from gpuload.transforms.spatial.sampling import mode_for
 
@@ -76,14 +76,17 @@ def coarser_grid(shape: Array, new_shape: Array, ratio: Array) -> Array:
     return np.concatenate([np.eye(len(ratio))[..., None] * ratio, shift[:, None]], axis=1)
 
 
+def drawn_rows(scope: Scope) -> Array:
+    return np.arange(scope.count) if scope.mask is None else np.flatnonzero(scope.mask)
+
+
 def spline_warp(volume: Volume, points: list[Array], margin: float, blend: bool, fill: Struct) -> Volume:
     """Each position reads itself plus a cubic B-spline of displacements in voxels. Gives float32.
 
     `points` has the control points (a, b, c, 3) of each row of the mask, on the kernels' three axes. All but the
     outermost lie evenly from `margin` voxels before the first voxel's centre to as far beyond the last one's.
     """
-    scope = volume.scope
-    rows = np.arange(scope.count) if scope.mask is None else np.flatnonzero(scope.mask)
+    scope, rows = volume.scope, drawn_rows(volume.scope)
     count = np.full((3, scope.count), 4)
     count[:, rows] = np.array([of_row.shape[:3] for of_row in points], int).reshape(-1, 3).T
     sizes = np.zeros(scope.count, np.int64)

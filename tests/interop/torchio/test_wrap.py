@@ -355,6 +355,12 @@ def test_what_gpuload_cannot_be_sure_of_is_passed_through(subjects, build, reaso
     assert "__getitem__ is pure" not in plan
 
 
+def test_further_steps_know_a_label_by_its_class(subjects):
+    turn = gpuload.transforms.Rotated(("t1", "parts"), (0.3, 0, 0))
+    for batch in gpuload.wrap(of_queue(subjects, fixed()), transform=turn):
+        assert set(batch["parts"]["data"].unique().tolist()) <= {0, 1, 2, 3}
+
+
 def test_further_steps_act_on_the_images_by_name(subjects):
     loader = of_dataset(subjects, fixed())
     for ours, theirs in zip(
