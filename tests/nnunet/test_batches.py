@@ -24,7 +24,7 @@ from gpuload.backend import get_device
 from gpuload.interop import nnunet as adapter
 from gpuload.nnunet.batches import Batches
 from gpuload.nnunet.trainer import stock_loaders
-from tests.nnunet.folders import configuration, dataset_for, trainer_for, write_dataset
+from tests.nnunet.folders import case, configuration, dataset_for, trainer_for, write_dataset
 from tests.support import assert_identical, volume
 from tests.transforms.spatial.oracle import assert_shares
 
@@ -110,17 +110,13 @@ def foreground_at_the_centre(batches):
 def test_forcing_follows_the_trainer_and_every_rank_draws_from_all_cases(root):
     write_dataset(root)
     keys = []
-    for rank, (share, by_coin, expected) in enumerate(
-        [(0, False, [0, 0]), (1, False, [1, 1]), (0.5, True, [0.5, 0.5])]
-    ):
+    by_chance = (case(2)[1][0, 6:-5, 8:-7, 6:-5] > 0).mean()  # over the centres that a free patch can have
+    for rank, (share, by_coin) in enumerate([(0, False), (1, False), (0.5, True)]):
         trainer = trainer_for(root, kind=nnUNetTrainerNoDA)
-        trainer.local_rank, trainer.oversample_foreground_percent, trainer.probabilistic_oversampling = (
-            rank,
-            share,
-            by_coin,
-        )
+        trainer.local_rank = rank
+        trainer.oversample_foreground_percent, trainer.probabilistic_oversampling = share, by_coin
         batches = first(gpuload.nnunet.loaders(trainer, seed=0)[0], 1000)
-        np.testing.assert_allclose(foreground_at_the_centre(batches), expected, atol=0.15)
+        np.testing.assert_allclose(foreground_at_the_centre(batches), share + (1 - share) * by_chance, atol=0.12)
         keys.append(tuple(key for batch in batches for key in batch["keys"]))
     assert len(set(keys)) == 3 and all(len(set(of_rank)) == 5 for of_rank in keys)
 
@@ -147,8 +143,8 @@ def test_formats_and_tiers_give_the_same_batches_and_leave_the_folder_alone(root
 @pytest.mark.parametrize("vram_budget", ["10MB", 0])
 def test_the_box_is_never_copied_and_the_loop_never_waits(vram_budget, root, gpu, monkeypatch):
     """A case in VRAM needs no buffer larger than the batch. From host memory, little more than the patch is staged."""
-    case = volume((1, 56, 56, 56)), np.ones((1, 56, 56, 56), np.int16)
-    write_dataset(root, cases=[case] * 6, fullres=configuration([32] * 3, [[1] * 3, [2] * 3], 2, [False]))
+    large = volume((1, 56, 56, 56)), np.ones((1, 56, 56, 56), np.int16)
+    write_dataset(root, cases=[large] * 6, fullres=configuration([32] * 3, [[1] * 3, [2] * 3], 2, [False]))
     loader = stock_loaders(trainer_for(root))[0]
     loader.indices = loader.indices[:1]
     del loader.transforms.transforms[1:]  # all but the warp

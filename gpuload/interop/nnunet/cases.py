@@ -83,8 +83,7 @@ class LoadCase(ArrayTransform):
         return self._read
 
     def lower(self, trace: Trace) -> None:
-        for key in (IMAGE, LABEL):
-            trace[key] = trace[key].changed()
+        """All of its work is in `preparation`. The cache takes the arrays as they are."""
 
     def _read(self, item: Mapping[str, Any]) -> Mapping[str, Any]:
         if PROPERTIES not in item:  # read already
