@@ -59,7 +59,7 @@ def preview(
     with generators_seeded(seed):
         if isinstance(fetcher, FusedFetcher):
             twin, order = _uncached_twin(fetcher), np.random.default_rng(seed).permutation(fetcher.samples()).tolist()
-            batches = (list_data_collate([twin[sample]]) for sample in cycle(order))
+            batches = (list_data_collate([_drawable(twin[sample])]) for sample in cycle(order))
             return draw_batches(batches, path, count, channel, fetcher.split.label_keys, per_batch=1)
         # Anything else gives real batches, in a pass that no epoch counts.
         size = len(pipeline.dataset) if pipeline.original.takes_order else 0
@@ -70,6 +70,14 @@ def preview(
             return draw_batches(
                 takewhile(lambda batch: batch is not END, map(cursor.batch, numbers)), path, count, channel
             )
+
+
+def _drawable(item: Any) -> Any:
+    """Returns a sample, or its crops, without the values that are not drawn and may not collate."""
+    if isinstance(item, list):
+        return list(map(_drawable, item))
+    kinds = torch.Tensor | np.ndarray | np.number | int | float
+    return {key: value for key, value in item.items() if isinstance(value, kinds)} if isinstance(item, dict) else item
 
 
 def _uncached_twin(fetcher: FusedFetcher) -> CachedItems:

@@ -92,6 +92,7 @@ def verify(loader: Any, samples: int = 3, *, device: DeviceLike = None) -> Verif
     differences: dict[Key, Difference] = {}
     try:
         contents = contents_of(dataset, loader, _of_other_dataset)
+        require(contents.form is None, f"verify compares MONAI's recipes, and not those of a {type(dataset).__name__}")
         require(len(contents.data), "the dataset is empty")
         chosen = np.unique(np.linspace(0, len(contents.data) - 1, samples).astype(int)).tolist()
         contents = replace(contents, data=[contents.data[index] for index in chosen], cached_steps=0)
