@@ -223,6 +223,11 @@ def reads_predictably(loader: Any) -> bool:
     )
 
 
+def gives_spacing(loader: Any, path: str) -> bool:
+    """Whether the reader of a file puts its voxel sizes in the metadata, as `spacing`."""
+    return type(_chosen(loader, [path])) in (monai.data.ITKReader, monai.data.PydicomReader)
+
+
 def has_own_conventions(loader: Any) -> bool:
     """Whether its images may be in LPS space, or have their channels in the middle."""
     return any(
