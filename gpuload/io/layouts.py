@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -11,17 +12,12 @@ from gpuload.io.formats import image_suffix
 from gpuload.io.listing import images_in, whole_or_raise
 from gpuload.io.pairing import samples_with_masks
 from gpuload.io.paths import Sample, first_few, visible_entries
-from gpuload.io.roles import IMAGE_WORD, LABEL_WORD, names_a_mask
+from gpuload.io.roles import IMAGE_WORD, LABEL_WORD, SPLIT_NAMES, names_a_mask, names_a_split
 
 _ROLE_WORD = re.compile(rf"^({IMAGE_WORD}|{LABEL_WORD})[-_. ]*|[-_. ]*({IMAGE_WORD}|{LABEL_WORD})$", re.IGNORECASE)
 _CHANNEL = re.compile(r".+_\d{4}")
 _SECTION_ENDINGS = {"training": "(tr)?", "validation": "val?", "test": "ts"}
 _ADVICE = 'Say which files are meant, as in paths={"image": "images/{id}.png", "label": "labels/{id}.png"}'
-_SPLIT_NAMES = {
-    "training": {"train", "training"},
-    "validation": {"val", "valid", "validation"},
-    "test": {"test", "testing"},
-}
 
 
 def samples_in_folder(folder: str, section: str, root: str | None = None) -> list[Sample]:
@@ -39,7 +35,7 @@ def samples_in_folder(folder: str, section: str, root: str | None = None) -> lis
         return paired_samples(images, labels)
     if images:
         return _samples_in_image_folder(images, root)
-    if split := _one_named(subfolders, "|".join(_SPLIT_NAMES.get(section, [re.escape(section)])), folder):
+    if split := _one_named(subfolders, "|".join(SPLIT_NAMES.get(section, [re.escape(section)])), folder):
         return _numbered_over_all_splits(samples_in_folder(split, "training", root), subfolders)
     if section != "training":
         raise DataError(f"it has no subfolder for the section {section!r}", folder)
@@ -58,11 +54,30 @@ def samples_in_folder(folder: str, section: str, root: str | None = None) -> lis
         raise DataError(
             f"it holds both images and subfolders of images ({first_few(list(by_class))}). {_ADVICE}", folder
         )
+    _refuse_case_folders(folder, by_class, root)
     return [
         {"image": path, "label": label, "class_name": name}
         for label, (name, paths) in enumerate(by_class.items())
         for path in paths
     ]
+
+
+def _refuse_case_folders(folder: str, by_class: dict[str, list[str]], root: str) -> None:
+    """Numbered folders that all hold the same kinds of file, such as `ct` and `lesion`, are cases and not classes."""
+    if len(by_class) < 2 or not all(re.search(r"\d", name) for name in by_class):
+        return
+    kinds, *others = (
+        sorted(path[len(folder) :].lstrip(os.sep).replace(name, "{id}") for path in paths)
+        for name, paths in by_class.items()
+    )
+    # Files that differ only in a number are the samples of a class.
+    if all(other == kinds for other in others) and len({re.sub(r"\d+", "", kind) for kind in kinds}) > 1:
+        patterns = [os.path.relpath(os.path.join(folder, kind), root).replace(os.sep, "/") for kind in kinds[:8]]
+        raise DataError(
+            "its subfolders all hold the same kinds of file, so they seem to be cases, and no name tells a label from "
+            f"an image. Move any label's pattern to the key 'label' in paths={json.dumps({'image': patterns})}",
+            root,
+        )
 
 
 def paired_samples(image_folder: str, label_folder: str) -> list[Sample]:
@@ -86,9 +101,7 @@ def _numbered_over_all_splits(samples: list[Sample], subfolders: dict[str, str])
     """A class that one split lacks must not shift the numbers of the others."""
     if not samples or "class_name" not in samples[0]:
         return samples
-    splits = [
-        path for name, path in subfolders.items() if any(name.lower() in names for names in _SPLIT_NAMES.values())
-    ]
+    splits = [path for name, path in subfolders.items() if names_a_split(name)]
     names = {entry.name for split in splits for entry in visible_entries(split) if entry.is_dir()}
     numbers = {name: number for number, name in enumerate(sorted(names | {sample["class_name"] for sample in samples}))}
     return [sample | {"label": numbers[sample["class_name"]]} for sample in samples]

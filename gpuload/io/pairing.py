@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpuload.core.errors import DataError
 from gpuload.io.formats import format_of, image_suffix
-from gpuload.io.listing import whole_or_raise
+from gpuload.io.listing import stem_of, whole_or_raise
 from gpuload.io.paths import Sample, first_few
 from gpuload.io.patterns import matched
 from gpuload.io.roles import names_a_mask, plain_name
@@ -118,7 +118,7 @@ def _by_folder(images: list[_File], masks: list[_File]) -> tuple[list[Sample], l
         and all(len(own) == len(files) > 0 for own, files in zip(kinds[case], cases[case], strict=True))
         for case in cases
     ) and (len(cases) > 1 or len(images) == 1)
-    if not is_sure or len(first[0]) > _MOST_CHANNELS:
+    if not is_sure or len(first[0]) > _MOST_CHANNELS or _has_a_mask_for_each_image(*first):
         for own_images, own_masks in cases.values():
             faults += _unpaired([file.path for file in own_images], [file.path for file in own_masks])
         return [], faults
@@ -127,6 +127,12 @@ def _by_folder(images: list[_File], masks: list[_File]) -> tuple[list[Sample], l
         channels = [[own[kind] for kind in sorted(own)] for own in kinds[case]]
         samples.append({key: p if len(p) > 1 else p[0] for key, p in zip(("image", "label"), channels, strict=True)})
     return samples, faults
+
+
+def _has_a_mask_for_each_image(images: dict[str, str], masks: dict[str, str]) -> bool:
+    """`ct_1` and `ct_2` beside `mask_1` and `mask_2` may well be two samples, and not the channels of one."""
+    words = [set(kind.split()) for kind in images]
+    return len(images) == len(masks) > 1 and all(any(set(kind.split()) <= own for own in words) for kind in masks)
 
 
 def _folders_above(file: _File) -> list[tuple[str, ...]]:
@@ -168,6 +174,8 @@ def _advice(folder: str, images: list[_File], masks: list[_File]) -> str:
             words = set(word.findall(mask))
             image = max(image_names, key=lambda name: len(words.intersection(word.findall(name))))
             varying = [w for w in dict.fromkeys(word.findall(image)) if w in words and w not in everywhere]
+            if not varying and plain_name(stem_of(image)) != plain_name(stem_of(mask)):
+                continue  # nothing says that these two go together
             fields = {w: f"{{id{number + 1 if number else ''}}}" for number, w in enumerate(varying)}
             pair = ["".join(fields.get(part, part) for part in word.split(name)) for name in (image, mask)]
             try:
@@ -176,6 +184,9 @@ def _advice(folder: str, images: list[_File], masks: list[_File]) -> str:
             except DataError:  # a name holds a brace or a star
                 continue
             tried.append((-len(samples), len(faults), len("".join(pair)), pair))
-    image, label = min(tried)[-1] if tried else ("{id}/image.nii.gz", "{id}/mask.nii.gz")
+    fewer, _, _, (image, label) = min(tried, default=(0, 0, 0, ["{id}/image.nii.gz", "{id}/mask.nii.gz"]))
     patterns = json.dumps({"image": image, "label": label}, ensure_ascii=False)
-    return f"To say which files go together, give patterns such as paths={patterns}"
+    effect = (
+        f". These list {-fewer} of the {len(images)} images and of the {len(masks)} masks:" if fewer else " such as"
+    )
+    return f"To say which files go together, give patterns{effect} paths={patterns}"

@@ -12,7 +12,7 @@ from gpuload.core.conventions import is_label_name
 from gpuload.core.errors import DataError
 from gpuload.io.listing import whole_or_raise
 from gpuload.io.paths import FilePath, Sample, resolve, visible_entries
-from gpuload.io.roles import image_name_of
+from gpuload.io.roles import image_name_of, names_a_split
 
 Paths = Mapping[str, FilePath | Sequence[FilePath]]
 # The values of a pattern's names, as sorted pairs.
@@ -51,9 +51,23 @@ def samples_matching(folder: str, patterns: dict[str, list[str]]) -> list[Sample
     found = {pattern: _candidates(folder, pattern) for pattern in every}
     samples, faults = matched(folder, patterns, found)
     if "class_name" in names and "label" not in names | patterns.keys():
-        numbers = {name: number for number, name in enumerate(sorted({sample["class_name"] for sample in samples}))}
+        classes = {sample["class_name"] for sample in samples}
+        classes |= {name for pattern in every for name in _classes_of_all_splits(folder, pattern)}
+        numbers = {name: number for number, name in enumerate(sorted(classes))}
         samples = [sample | {"label": numbers[sample["class_name"]]} for sample in samples]
     return whole_or_raise(samples, faults, folder)
+
+
+def _classes_of_all_splits(folder: str, pattern: str) -> set[str]:
+    """A class that `val/{class_name}/...` lacks must not shift the numbers that the others have in `train`."""
+    parts = pattern.split("/")
+    at = next((at for at, part in enumerate(parts[:-1]) if names_a_split(part)), None)
+    if at is None or "{class_name}" not in pattern:
+        return set()
+    anywhere = "/".join([*parts[:at], "*", *parts[at + 1 :]])
+    group = list(dict.fromkeys(FIELD.findall(anywhere))).index("class_name") + 1
+    paths = [path for path in _candidates(folder, anywhere) if names_a_split(path.split("/")[at])]
+    return {match[group] for match in map(_regex(anywhere).fullmatch, paths) if match}
 
 
 def matched(
@@ -68,6 +82,7 @@ def matched(
             "one of the patterns must hold every name in braces, so that it tells the samples apart", folder
         )
     usual = {pattern: Counter(map(len, found.values())).most_common(1)[0][0] for pattern, found in files.items()}
+    odd = {path: name for p in files if usual[p] > 1 for path, name in _odd_channels(files[p]).items()}
     samples, faults = [], []
     cases = {case for pattern in leading for case in files[pattern]}
     order = FIELD.findall(leading[0])
@@ -79,9 +94,36 @@ def matched(
             present = next(paths[0] for pattern in leading if (paths := own[pattern]))
             faults.append(DataError(cause if own[lacking] else f"there is no {wanted}", present))
             continue
+        if stray := next((path for paths in own.values() for path in paths if path in odd), None):
+            faults.append(DataError(f"most cases have {odd[stray]} as this channel", stray))
+            continue
         listed = {key: [path for pattern in given for path in own[pattern]] for key, given in patterns.items()}
         samples.append({key: paths if len(paths) > 1 else paths[0] for key, paths in listed.items()} | dict(case))
     return samples, faults
+
+
+def _odd_channels(found: dict[_Case, list[str]]) -> dict[str, str]:
+    """The files of a `*` that stand where most cases have another, each with the name of that other."""
+
+    def kinds(case: _Case, paths: list[str]) -> tuple[str, ...]:
+        start = len(os.path.commonpath(paths)) + 1
+        names = [path[start:] for path in paths]
+        for name, value in case:
+            # Only a value that all the names hold is the case's: the `1` of `t1` is not.
+            if all(value in own for own in names):
+                names = [own.replace(value, f"{{{name}}}", 1) for own in names]
+        return tuple(names)
+
+    named = {case: kinds(case, paths) for case, paths in found.items()}
+    [(usual, count)] = Counter(named.values()).most_common(1)
+    return {
+        path: wanted
+        for case, own in named.items()
+        # A case that shares no name with the others is named by another scheme, and nothing shows a shift.
+        if 2 * count > len(named) and set(own) & set(usual)
+        for path, name, wanted in zip(found[case], own, usual, strict=False)
+        if name != wanted
+    }
 
 
 def _files_by_case(

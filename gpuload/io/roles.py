@@ -1,4 +1,4 @@
-"""The words by which a path says that it is an image or a mask."""
+"""The words by which a path says that it is an image or a mask, or which split it belongs to."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ from gpuload.io.formats import image_suffix
 
 IMAGE_WORD = "images?|imgs?|volumes?|scans?"
 LABEL_WORD = "labels?|lbls?|masks?|segmentations?|segs?|annotations?|gt"
+SPLIT_NAMES = {
+    "training": {"train", "training"},
+    "validation": {"val", "valid", "validation"},
+    "test": {"test", "testing"},
+}
 
 # A word is a run of digits or of letters, and a capital may start a new one: `LiverMask01` has three.
 _WORD = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
-_MASK_WORD = re.compile(rf"{LABEL_WORD}|\w+masks?|msk|manual|truth|groundtruth", re.IGNORECASE)
+_MASK_WORD = re.compile(rf"{LABEL_WORD}|\w+masks?|\w+segs?|segm|msk|manual|truth|groundtruth", re.IGNORECASE)
 # BIDS keeps masks under `derivatives`, and may keep images under `rawdata`.
 _OTHER_ROLE_WORD = re.compile(rf"{IMAGE_WORD}|imaging|ground|derivatives|rawdata", re.IGNORECASE)
+
+
+def names_a_split(name: str) -> bool:
+    return any(name.lower() in names for names in SPLIT_NAMES.values())
 
 
 @functools.lru_cache(4096)

@@ -30,6 +30,9 @@ def touch_samples(root, samples):
         ("s#/ct.nii.gz", ["s#/segmentations/liver.nii.gz", "s#/segmentations/rib_01.nii.gz"]),
         ("sub-#/anat/sub-#_T2w.nii.gz", "derivatives/labels/sub-#/anat/sub-#_T2w_seg.nii.gz"),
         (["rawdata/sub-#/anat/sub-#_FLAIR.nii", "rawdata/sub-#/dwi/sub-#_dwi.nii"], "derivatives/sub-#/sub-#_msk.nii"),
+        ("sub-#/anat/sub-#_T1w.nii.gz", "derivatives/sub-#/anat/sub-#_dseg.nii.gz"),
+        ("s#/norm.mgz", "s#/aseg.mgz"),
+        (["s#/t1.nii", "s#/t2.nii"], ["s#/masks/core.nii", "s#/masks/oedema.nii"]),
         ("volume-#.nii", "segmentation-#.nii"),
         ("benign/benign (#).png", "benign/benign (#)_mask.png"),
         ("images/#.png", "images/#_mask.png"),
@@ -89,12 +92,50 @@ def test_doubt_is_an_error_whose_patterns_list_the_pairs(tmp_path, image, label,
         [f"p{case}/{name}.png" for case in "12" for name in [*range(9), "tumour_mask"]],
         ["images/1.tif", "mask/1_mask.gif", "1st_manual/1_manual1.gif"],
         ["p1/t1.nii", "p1/t2.nii", "p1/seg.nii", "p2/t1.nii", "p2/pd.nii", "p2/seg.nii"],
+        [f"p{case}/{kind}/{number}.png" for case in "12" for kind in ("ct", "mask") for number in "12"],
+        [f"p{case}/{kind}_{phase}.nii" for case in "12" for kind in ("cine", "gt") for phase in ("ED", "ES")],
     ],
 )
 def test_what_has_no_sure_pairs_is_never_listed(tmp_path, names):
     touch(tmp_path, *names)
     with pytest.raises(DataError, match="paths="):
         datalist(tmp_path, skip_unmatched=True)
+
+
+def test_the_error_says_what_its_patterns_leave_out_and_offers_no_unrelated_pair(tmp_path):
+    touch(tmp_path, "a/1.png", "a/1_mask.png", "a/2.png", "a/2_mask.png", "a/2_mask_1.png")
+    with pytest.raises(DataError, match="2 of the 2 images and of the 3 masks"):
+        datalist(tmp_path / "a")
+    touch(tmp_path, "b/ct_1.nii", "b/ct_2.nii", "b/mask_6.nii", "b/mask_7.nii")
+    with pytest.raises(DataError, match=re.escape('such as paths={"image": "{id}/')):
+        datalist(tmp_path / "b")
+
+
+def test_folders_of_cases_are_not_taken_for_classes(tmp_path):
+    touch_samples(tmp_path / "a", expected := for_cases({"image": ["train/p#/p#_ct.nii", "train/p#/p#_lesion.nii"]}))
+    with pytest.raises(DataError, match="seem to be cases") as refusal:
+        datalist(tmp_path / "a")
+    samples = datalist(tmp_path / "a", paths=json.loads(str(refusal.value).partition("paths=")[2]))
+    assert [{"image": sample["image"]} for sample in relative(samples, tmp_path / "a")] == expected
+    touch(tmp_path / "b", "0/img1.png", "0/img2.png", "1/img1.png", "1/img2.png")
+    assert [sample["label"] for sample in datalist(tmp_path / "b")] == [0, 0, 1, 1]
+
+
+def test_a_star_does_not_shift_channels(tmp_path):
+    organs = {"1": ("aorta", "liver"), "2": ("aorta", "liver"), "3": ("liver", "spleen")}
+    touch(
+        tmp_path,
+        *(f"{case}/{name}.nii" for case in organs for name in ("ct", *(f"x/{case}_{o}" for o in organs[case]))),
+    )
+    paths = {"image": "{c}/ct.nii", "label": "{c}/x/*.nii"}
+    with pytest.raises(DataError, match=re.escape("3_liver.nii (most cases have {c}_aorta.nii as this channel)")):
+        datalist(tmp_path, paths=paths)
+    assert [sample["c"] for sample in datalist(tmp_path, paths=paths, skip_unmatched=True)] == ["1", "2"]
+
+
+def test_a_pattern_numbers_classes_over_all_splits(tmp_path):
+    touch(tmp_path, "train/a/1.png", "train/b/2.png", "train/c/3.png", "val/a/4.png", "val/c/5.png", "old/aa/6.png")
+    assert [sample["label"] for sample in datalist(tmp_path, paths={"image": "val/{class_name}/{id}.png"})] == [0, 2]
 
 
 def test_cases_without_labels_are_skipped_on_request(tmp_path):
