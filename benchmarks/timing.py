@@ -69,7 +69,7 @@ class Stopwatch:
             count = max(_FEWEST_BATCHES, math.ceil(min(wanted, _MAX_SECONDS / seconds)))
             gc.collect()  # or what earlier benchmarks left would be charged to this one
             _seconds_each(batches, _FEWEST_BATCHES // 4)  # what workers made in that pause would come for free
-            self._time(rows, contender, partial(next, _steps(batches, count)), iterations=count)
+            self._time(rows, contender, partial(next, _steps(batches, count), None), iterations=count)
 
     def _time(self, rows: list[Row], contender: str, work: Callable[[], object], **repeats) -> None:
         self._benchmark.group = rows[0].name
