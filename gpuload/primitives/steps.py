@@ -70,7 +70,7 @@ class Step:
         return not self.lowers
 
     def index_step(self, written: frozenset[Key] | None) -> Step | None:
-        """Work for the cache that spares this step a pass, given the keys that the steps in between write."""
+        """Returns a step whose cached result spares this one a pass. The steps in between write the keys `written`."""
         return None
 
     def paths(self, item: Any) -> list[Any]:
@@ -78,7 +78,7 @@ class Step:
         return []
 
     def preparation(self) -> Callable[[Any], Any] | None:
-        """Work on the CPU for each item, before lowering."""
+        """Returns the work, such as decoding, that is done on the CPU for each item before the step is lowered."""
         return None
 
     def lower(self, trace: Trace) -> None:
@@ -134,7 +134,7 @@ def label_keys_of(steps: Iterable[Placed]) -> frozenset[Key]:
 
 
 def segments(steps: Sequence[Placed]) -> list[list[Placed]]:
-    """Runs of steps that lower into one trace, and each other step alone."""
+    """Groups neighbouring steps that can lower into one trace. A step that does not lower is a group by itself."""
     found: list[list[Placed]] = []
     for placed in steps:
         joins = bool(found) and placed.step.lowers and found[-1][0].step.lowers
@@ -189,7 +189,7 @@ def _structure(sample: Sample) -> Hashable:
 
 
 def borrowed(samples: list[Sample], steps: Sequence[Placed]) -> list[Sample]:
-    """The user's own samples, safe from `steps`. Kernels never write into their input, but a step of theirs might."""
+    """Returns samples that `steps` cannot harm. Kernels never write into their input, but the user's steps might."""
     if not steps or steps[0].step.lowers:
         return samples
     return [sample._replace(item=detached(sample.item)) for sample in samples]

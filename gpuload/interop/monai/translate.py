@@ -95,7 +95,7 @@ def _loader_in(transform: Any) -> Any:
 
 
 def _is_known_to_repeat(transform: Any) -> bool:
-    """One of MONAI's that gpuload knows to be deterministic, though it cannot translate one of its arguments."""
+    """Whether gpuload knows this transform of MONAI's to be deterministic, though it cannot translate an argument."""
     kind = type(transform)
     if not is_monai_class(kind) or _counterpart(kind) is None or isinstance(transform, RandomizableTrait):
         return False

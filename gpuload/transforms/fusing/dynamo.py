@@ -13,8 +13,8 @@ import re
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -101,13 +101,6 @@ class Match(NamedTuple):
     returned: Any
 
 
-@contextmanager
-def _plain_thread() -> Iterator[None]:
-    """Guards on tensors depend on these modes, which the training loop may have set on its own thread."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 def _require_blind(guards: Sequence[str], traced: Sequence[types.CodeType]) -> None:
     """Refuses code that could tell a stand-in from the real image."""
     builtins = {name.rpartition("['")[2].removesuffix("']") for name in guards if "__builtins" in name}
@@ -133,7 +126,7 @@ def _require_own_globals(calls: Sequence[Call], guards: Sequence[str]) -> None:
     """Dynamo watches a global in the module of that name, and code that was run by `exec` has its globals elsewhere."""
     for call in calls:
         function = getattr(call.function, "func", call.function)
-        own = getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {})
+        own = getattr(function, "__globals__", None) or getattr(type(function).__call__, "__globals__", {})
         alias = f"__import_{str(own.get('__name__')).replace('.', '_dot_')}"
         if any(f"G['{alias}']" in name for name in guards) and vars(globals()[alias]) is not own:
             raise Refused("has globals that are not those of its module")
@@ -187,7 +180,7 @@ class Reader:
         # Dynamo keeps its readings with the code object, so each step needs its own.
         entry = types.FunctionType(_entry.__code__.replace(), globals())
         self._compiled = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=True)
-        self._known = torch._dynamo.run(entry)  # type: ignore[no-untyped-call]
+        self._known = torch._dynamo.run(entry)
         self._lock = threading.RLock()
         self._calls: Sequence[Call] = ()
         self._chosen: tuple[Reading, tuple[Any, ...]] | None = None
@@ -214,7 +207,8 @@ class Reader:
         return report
 
     def _through(self, function: Callable[..., Any], example: Example) -> Match:
-        with self._lock, _plain_thread():
+        # The guards on tensors depend on this mode, which the training loop may have set on its own thread.
+        with self._lock, torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             returned, _ = function(*example)
             assert self._chosen is not None
             return Match(*self._chosen, returned)
@@ -252,6 +246,7 @@ class Reader:
                 torch._dynamo.config.patch(options),
                 shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
                 warnings.catch_warnings(action="ignore"),
+                torch.no_grad(),
             ):
                 match = self._through(self._compiled, example)
         except _NotRead:

@@ -17,7 +17,7 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Setting
 from gpuload.transforms.bodies import Body, Written
 from gpuload.transforms.fusing import checking, translation
-from gpuload.transforms.fusing.dynamo import Example, Reader, Reading
+from gpuload.transforms.fusing.dynamo import Example, Match, Reader, Reading
 from gpuload.transforms.fusing.given import Given
 from gpuload.transforms.fusing.outcome import Outcome
 from gpuload.transforms.fusing.terms import Refused
@@ -108,8 +108,7 @@ class Translations:
 
     def _variables_have_changed(self) -> bool:
         for reading, (example, found) in self._watched.items() if self.reads_variables else ():
-            match = self._reader and self._reader.match(example)
-            if not match or match.reading is not reading or translation.other_inputs(match, example) != found:
+            if (match := self._match_of(reading, example)) is None or translation.other_inputs(match, example) != found:
                 return True
         return False
 
@@ -159,12 +158,13 @@ class Translations:
                 match = self._reader.read(translation.example_for(given.calls, given.sketch(0, shows_all=True)))
                 self.looked_at.update(given.keys[place] for place in match.reading.looked_at)
                 # Where the guards of two readings overlap, the new one is chosen, which is no change in a variable.
-                self._watched = {old: (e, found) for old, (e, found) in self._watched.items() if self._chooses(old, e)}
+                self._watched = {old: (e, found) for old, (e, found) in self._watched.items() if self._match_of(old, e)}
                 if not self.serving(given, given.sketch(0), check):
                     raise Refused("does not do the same twice")
         except Refused as reason:
             self.give_up(reason)
 
-    def _chooses(self, reading: Reading, example: Example) -> bool:
-        match = self._reader and self._reader.match(example)
-        return match is not None and match.reading is reading
+    def _match_of(self, reading: Reading, example: Example) -> Match | None:
+        """None unless the guards still choose `reading` for the example."""
+        match = None if self._reader is None else self._reader.match(example)
+        return match if match is not None and match.reading is reading else None

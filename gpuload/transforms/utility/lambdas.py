@@ -69,7 +69,7 @@ class _Calls(ArrayTransform):
         return torch.from_numpy(np.ascontiguousarray(result)) if is_array and given["track_meta"] else result
 
     def as_own_step(self, call: Function, name: str) -> OwnStep:
-        """`call`, with the marks of `func`."""
+        """Returns a step that runs `call`, and has the marks of `func`."""
         return OwnStep(Marked(call, marks_of(self.arguments["func"])), name)
 
     def drawn(self, samples: list[Sample], placed: Placed) -> list[bool]:

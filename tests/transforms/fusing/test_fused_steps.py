@@ -201,6 +201,15 @@ def test_an_array_has_numpys_deviation_and_types():
     assert loader.plan.fallbacks == []
 
 
+def test_the_loops_modes_do_not_count_as_a_change():
+    gain = 2.0
+    loader = loader_of(T.Lambdad("image", lambda x: x * gain))
+    for mode in (torch.inference_mode, torch.enable_grad, torch.no_grad):
+        with mode():
+            assert_same(images_of(loader), torch.stack(IMAGES) * 2)
+    assert names_in(loader.cache.split.head) == ["Lambdad"] and loader.cache.stats().decoded == 4
+
+
 def test_a_dataset_with_fused_functions_can_be_pickled():
     dataset = loader_of(T.Lambdad("image", torch.neg)).dataset
     assert_identical(dataset[1], pickle.loads(pickle.dumps(dataset))[1])
