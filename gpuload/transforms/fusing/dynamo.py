@@ -10,6 +10,7 @@ import dis
 import os
 import random
 import re
+import sys
 import threading
 import types
 import warnings
@@ -122,14 +123,18 @@ def _require_sound_searches(traced: Sequence[types.CodeType]) -> None:
             raise Refused("uses both `in` and an image's shape, which TorchDynamo may misread")
 
 
-def _require_own_globals(calls: Sequence[Call], guards: Sequence[str]) -> None:
-    """Dynamo watches a global in the module of that name, and code that was run by `exec` has its globals elsewhere."""
+def _require_own_globals(calls: Sequence[Call], guards: Sequence[str] = ()) -> None:
+    """Dynamo imports the module that a function names, and watches the globals there. Those of code that was run by
+    `exec` lie elsewhere."""
     for call in calls:
         function = getattr(call.function, "func", call.function)
         own = getattr(function, "__globals__", None) or getattr(type(function).__call__, "__globals__", {})
-        alias = f"__import_{str(own.get('__name__')).replace('.', '_dot_')}"
-        if any(f"G['{alias}']" in name for name in guards) and vars(globals()[alias]) is not own:
-            raise Refused("has globals that are not those of its module")
+        if (module := own.get("__name__")) is None:
+            continue
+        alias = f"__import_{module.replace('.', '_dot_')}"
+        is_watched = any(f"G['{alias}']" in name for name in guards)
+        if module not in sys.modules or (is_watched and vars(globals()[alias]) is not own):
+            raise Refused("has globals that are not those of a module")
 
 
 def _in_aten(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -222,6 +227,7 @@ class Reader:
     def read(self, example: Example) -> Match:
         """Numbers stay inputs of the graph where they can, so that a change in one needs no new reading."""
         self._calls = example.calls
+        _require_own_globals(example.calls)
         try:
             return self._read(example, fixes_numbers=False)
         except Refused:
