@@ -228,6 +228,11 @@ def gives_spacing(loader: Any, path: str) -> bool:
     return type(_chosen(loader, [path])) in (monai.data.ITKReader, monai.data.PydicomReader)
 
 
+def gives_2d_affine(loader: Any, path: str) -> bool:
+    """Whether the reader of a file gives a 3x3 affine where the image has two axes. The others always give a 4x4."""
+    return type(_chosen(loader, [path])) in (monai.data.ITKReader, monai.data.NrrdReader)
+
+
 def has_own_conventions(loader: Any) -> bool:
     """Whether its images may be in LPS space, or have their channels in the middle."""
     return any(
