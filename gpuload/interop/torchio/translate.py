@@ -81,12 +81,13 @@ class Translator:
         require(not (isinstance(transform, CROPS) and self._has_extra_keys), "it may drop the extra keys of an image")
         twin: Any = TWINS[type(transform)]
         given = {field.name: getattr(transform, field.name) for field in dataclasses.fields(twin)}
-        function = given.get("masking_method")
+        function: Any = given.get("masking_method")
         if not is_own_function(function) or transform.probability < 1 or self._may_have_new_images:
             return twin(**copy.deepcopy(given))
         step = twin(**copy.deepcopy(given | {"masking_method": Made.BY_FUNCTION}))
         names = dict.fromkeys(name for subject in self._subjects for name in transform.get_images_dict(subject))
-        return T.Compose([MaskFunction(function, list(names), transform.name), step]) if names else step
+        masks: Any = MaskFunction(function, list(names), transform.name)
+        return T.Compose([masks, step]) if names else step
 
     def _composed(self, transform: Any) -> T.Compose:
         steps = [self.step(inner) for inner in inner_steps(transform)]
