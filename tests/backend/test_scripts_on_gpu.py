@@ -73,6 +73,17 @@ def test_a_data_list_of_tensors_on_the_gpu(cache_rate):
     assert_wrap_keeps_the_images(data, [M.Flipd("image", 1), CROP, times_two_on_gpu], cache_rate)
 
 
+def test_monais_fastest_set_up_has_its_cache_and_its_indices_on_the_gpu(files):
+    indices = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+    crop = M.RandCropByPosNegLabeld(BOTH, "label", (8, 8, 8), neg=0, num_samples=2, **indices)
+    steps = M.Compose([LOAD, upload(), M.FgBgToIndicesd("label"), crop, warp_on_gpu()])
+    dataset = monai.data.CacheDataset(files[:2], steps, progress=False, copy_cache=False)
+    wrapped = gpuload.wrap(monai.data.ThreadDataLoader(dataset, batch_size=2))
+    [batch] = wrapped
+    assert wrapped.plan.fallbacks == [] and batch["image"].is_cuda
+    assert batch["label"][:, 0, 4, 4, 4].round().tolist() == [1] * 4
+
+
 def test_a_collate_fn_gets_its_images_where_monai_had_them(files):
     def collate(samples):
         return times_two_on_gpu({"image": torch.stack([sample["image"] for sample in samples])})
