@@ -264,6 +264,9 @@ def test_only_entries_of_files_that_now_read_differently_are_rebuilt(tmp_path, m
         return dataset.cache.stats().decoded
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("gpuload.io.revision", lambda _: "")  # the keys of release 0.1.0
+        (tmp_path / "cache").mkdir()
+        (tmp_path / "cache" / "gpuload-format-1").touch()
+        earlier.setattr("gpuload.io.revision", lambda _: "")
+        earlier.setattr("gpuload.cache.disk.store.FileStore.has", lambda *_: True)  # the keys of release 0.1.0
         assert decoded([*usual, inverse, tmp_path / "acdc.nii"]) == 4
     assert (decoded(usual), decoded([inverse, tmp_path / "acdc.nii"])) == (0, 2)
