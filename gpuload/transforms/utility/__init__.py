@@ -2,6 +2,7 @@
 
 from gpuload.transforms.utility.affines import CopyAffined
 from gpuload.transforms.utility.axes import RepeatChannel, RepeatChanneld, SqueezeDim, SqueezeDimd
+from gpuload.transforms.utility.channel_first import AddChannel, AddChanneld, EnsureChannelFirst, EnsureChannelFirstd
 from gpuload.transforms.utility.items import (
     ConcatItemsd,
     CopyItemsd,
@@ -22,16 +23,7 @@ from gpuload.transforms.utility.labels import (
     MapLabelValued,
 )
 from gpuload.transforms.utility.lambdas import Lambda, Lambdad, RandLambda, RandLambdad
-from gpuload.transforms.utility.loading import (
-    AddChannel,
-    AddChanneld,
-    EnsureChannelFirst,
-    EnsureChannelFirstd,
-    LoadImage,
-    LoadImaged,
-    LoadNifti,
-    LoadNiftid,
-)
+from gpuload.transforms.utility.loading import LoadImage, LoadImaged, LoadNifti, LoadNiftid
 from gpuload.transforms.utility.metadata import FromMetaTensord, ToMetaTensord
 from gpuload.transforms.utility.splitting import EnsureSameShaped, SplitDim, SplitDimd
 from gpuload.transforms.utility.types import (
