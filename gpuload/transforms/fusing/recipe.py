@@ -31,13 +31,16 @@ class Functions:
     """Finds the functions among the `original` steps. What an `earlier` recipe has learnt of the same ones is kept.
 
     `data` is the list that the recipe runs on, from which a sample is built again when a function must see it.
+    With a `fixed_head`, that many steps stay as they are, and no later one is cached.
     """
 
     data: Sequence[Any]
     _setting: Setting
 
-    def __init__(self, original: Sequence[Placed], earlier: Functions | None = None) -> None:
-        self.original = list(original)
+    def __init__(
+        self, original: Sequence[Placed], earlier: Functions | None = None, fixed_head: int | None = None
+    ) -> None:
+        self.original, self.fixed_head = list(original), fixed_head
         self._functions: dict[Position, Translations] = {}
         self._bodies: dict[Position, Body] = {}
         self._frozen: set[Position] = set()
@@ -46,7 +49,7 @@ class Functions:
         for position, step, _ in original:
             is_head &= step.is_cacheable
             # A function that is marked, and so cached, runs once for each sample. Reading it would gain little.
-            if (body := body_of(step)) is None or (is_head and body.is_marked):
+            if (body := body_of(step)) is None or (is_head and (body.is_marked or fixed_head is not None)):
                 continue
             known = earlier._functions.get(position) if earlier else None
             self._functions[position] = (
