@@ -182,6 +182,8 @@ class Reader:
     def __init__(self) -> None:
         import torch._dynamo
 
+        if torch.__version__ < "2.13":  # 2.11 does not guard the defaults of a function that is swapped for another
+            raise Refused("can be fused only with torch 2.13 or later")
         # Dynamo keeps its readings with the code object, so each step needs its own.
         entry = types.FunctionType(_entry.__code__.replace(), globals())
         self._compiled = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=True)
