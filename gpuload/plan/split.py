@@ -38,7 +38,8 @@ class Split:
 
     @classmethod
     def _of_steps(cls, steps: list[Placed], functions: Functions | None = None) -> Split:
-        head = list(takewhile(lambda placed: placed.step.is_cacheable, steps))
+        longest = None if functions is None else functions.fixed_head
+        head = list(takewhile(lambda placed: placed.step.is_cacheable, steps[:longest]))
         tail, closing = steps[len(head) :], list[Placed]()
         while tail and isinstance(last := tail[-1].step, OwnStep) and last.is_batched:
             closing.insert(0, tail.pop())
@@ -55,9 +56,16 @@ class Split:
     def has_unread_functions(self) -> bool:
         return self.functions is None and bool(Functions(self.steps))
 
-    def fused(self, data: Sequence[Any], setting: Setting, earlier: Split | None = None) -> Split:
-        """Cuts again, with those of the user's functions as kernels that can be. That builds one sample."""
-        functions = Functions(self.steps, earlier.functions if earlier else None)
+    def fused(
+        self, data: Sequence[Any], setting: Setting, earlier: Split | None = None, keeps_head: bool = False
+    ) -> Split:
+        """Cuts again, with those of the user's functions as kernels that can be. That builds one sample.
+
+        If it `keeps_head`, the head has the same steps as before, and only the tail is fused.
+        """
+        functions = Functions(
+            self.steps, earlier.functions if earlier else None, len(self.head) if keeps_head else None
+        )
         functions.read(data, setting)
         return self._of_steps(functions.steps(), functions)
 
