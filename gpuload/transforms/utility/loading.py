@@ -26,10 +26,6 @@ from gpuload.primitives.trace import Trace
 from gpuload.primitives.volume import Volume
 from gpuload.transforms.arguments import as_tuple, require, unsupported
 from gpuload.transforms.base import ArrayTransform, DictForm, DType
-from gpuload.transforms.utility.channel_first import AddChannel as AddChannel
-from gpuload.transforms.utility.channel_first import AddChanneld as AddChanneld
-from gpuload.transforms.utility.channel_first import EnsureChannelFirst as EnsureChannelFirst
-from gpuload.transforms.utility.channel_first import EnsureChannelFirstd as EnsureChannelFirstd
 
 _CHANNEL_DIMS = {"first": 0, "last": -1, "none": float("nan")}
 
