@@ -26,7 +26,7 @@ from gpuload.loader.iterator import PassIterator
 from gpuload.loader.order import epoch_sampler
 from gpuload.loader.pipeline import Pipeline
 from gpuload.loader.preview import preview
-from gpuload.loader.rebuilt import Collate, served_attributes, shown_dataset, unwrapped
+from gpuload.loader.rebuilt import Collate, served_attributes, shared_pipeline, shown_dataset, unwrapped
 from gpuload.loader.samplers import own_sampler
 from gpuload.loader.subsets import below_subsets
 from gpuload.plan.report import Plan
@@ -95,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if num_workers:  # torch takes these only where it starts workers, but they also apply to gpuload's threads.
             workers |= of_threads | {"multiprocessing_context": multiprocessing_context}
         is_batched = batch_size is not None or batch_sampler is not None
-        pipeline = _shared_pipeline(collate_fn, dataset, is_batched) if options == Options() else None
+        pipeline = shared_pipeline(collate_fn, dataset, is_batched) if options == Options() else None
         if pipeline is None:
             usual: dict[str, Any] = _usual_arguments(dataset, is_batched) | {
                 name: value
@@ -253,13 +253,6 @@ def options_of(
         seed=None if seed is None else int(seed),
         shard=shard,
     )
-
-
-def _shared_pipeline(collate_fn: Any, dataset: Any, is_batched: bool) -> Pipeline | None:
-    """Returns the pipeline of the loader that this one is being rebuilt from, if it is."""
-    pipeline: Pipeline | None = collate_fn.pipeline if type(collate_fn) is Collate else None
-    is_same = pipeline is not None and pipeline.dataset is unwrapped(dataset)
-    return pipeline if is_same and pipeline.original.is_batched == is_batched else None  # type: ignore[union-attr]
 
 
 def _as_it_is(item: Any) -> Any:

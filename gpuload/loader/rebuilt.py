@@ -108,6 +108,14 @@ class Collate(Proxy):
         return unwrapped, (self._target,)
 
 
+def shared_pipeline(collate_fn: Any, dataset: Any, is_batched: bool) -> Pipeline | None:
+    """Returns the pipeline of the gpuload loader that these arguments were taken from, if they were."""
+    pipeline = collate_fn.pipeline if type(collate_fn) is Collate else None
+    if pipeline is None or pipeline.dataset is not unwrapped(dataset) or pipeline.original.is_batched != is_batched:
+        return None
+    return pipeline
+
+
 class _Transformed(Proxy):
     """A dataset whose items have been through `transform=`, on the CPU."""
 

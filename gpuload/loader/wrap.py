@@ -16,7 +16,7 @@ from gpuload.core.sizes import Size
 from gpuload.loader.indexing import cache_of
 from gpuload.loader.loader import DataLoader, options_of
 from gpuload.loader.pipeline import Pipeline
-from gpuload.loader.rebuilt import Collate, unwrapped
+from gpuload.loader.rebuilt import Collate, shared_pipeline, unwrapped
 from gpuload.loader.samplers import ShardSampler, own_sampler
 from gpuload.loader.sharding import rank_and_world
 from gpuload.loader.subsets import below_subsets
@@ -89,9 +89,7 @@ def _pipeline_of(loader: Any) -> Pipeline | None:
     """Returns the pipeline of a gpuload loader, or of the one that a loader of torch's was rebuilt from."""
     if isinstance(loader, DataLoader):
         return loader._pipeline
-    pipeline: Pipeline | None = loader.collate_fn.pipeline if type(loader.collate_fn) is Collate else None
-    is_same = pipeline is not None and pipeline.dataset is unwrapped(loader.dataset)
-    return pipeline if is_same and pipeline.original.is_batched == (loader.batch_sampler is not None) else None  # type: ignore[union-attr]
+    return shared_pipeline(loader.collate_fn, loader.dataset, loader.batch_sampler is not None)
 
 
 def _sampler_for(sampler: Any, pipeline: Pipeline) -> Any:
