@@ -2,12 +2,14 @@
 
 import monai.data as D
 import monai.transforms as M
+import numpy as np
 import pytest
 import torch
 
 import gpuload
 from benchmarks import public_recipes
 from benchmarks.public_recipes import RECIPES
+from tests.io.writers import noise, write_series
 from tests.test_public_recipes import item_for
 from tests.wrapping import assert_alike, form_of
 
@@ -57,3 +59,16 @@ def test_brats_with_your_own_converter_is_cached_and_right(shared, tmp_path):
     assert (own.calls, wrapped.cache.stats().vram_items) == (1, 2)  # the two rows are one sample
     assert [fallback.split(":")[0] for fallback in wrapped.plan.fallbacks] == [type(own).__name__]
     assert_alike(epochs[-1], list(loader))
+
+
+@pytest.mark.parametrize("reader", ["ITKReader", "PydicomReader"])
+@pytest.mark.parametrize("collate_fn", [D.list_data_collate, D.pad_list_data_collate])
+def test_the_spacing_that_a_reader_gives_is_in_the_metadata(tmp_path, reader, collate_fn):
+    affines = np.diag([0.8, 1.5, 2.5, 1]), np.diag([2, 1, 3, 1])
+    files = [{"image": str(write_series(tmp_path / str(i), noise((6, 8, 4)), a))} for i, a in enumerate(affines)]
+    recipe = M.Compose([M.LoadImaged("image", reader, ensure_channel_first=True), M.Orientationd("image", "SAR")])
+    loader = D.DataLoader(D.Dataset(files, recipe), batch_size=2, collate_fn=collate_fn)
+    wrapped = gpuload.wrap(loader, output_device="cpu")
+    [theirs], [ours] = loader, wrapped
+    assert not wrapped.plan.fallbacks
+    torch.testing.assert_close(ours["image"].meta["spacing"], theirs["image"].meta["spacing"])

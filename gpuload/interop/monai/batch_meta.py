@@ -12,6 +12,7 @@ from monai.utils import SpaceKeys
 
 from gpuload.interop.monai.meta_dicts import follow_affine
 from gpuload.interop.monai.operations import last_taken_over
+from gpuload.interop.monai.readers import gives_2d_affine, gives_spacing
 from gpuload.primitives.collate import collate_values
 from gpuload.primitives.history import IDENTITY, Meta, Provenance, as_meta
 from gpuload.primitives.items import Known
@@ -23,8 +24,13 @@ OTHER_META = "meta"
 _CHANNEL_DIMS = {"none": float("nan"), "last": -1, "first": 0}
 
 
-def _header(known: Known) -> dict[str, Any]:
-    """Returns the entries that no step changes. They may be shared with the cache."""
+def _as_3x3(affines: Any) -> Any:
+    """Leaves out the third axis, of one affine or of many."""
+    return affines[..., [0, 1, 3], :][..., [0, 1, 3]]
+
+
+def _header(known: Known, loader: Any) -> dict[str, Any]:
+    """Returns the entries that no step changes. They may be shared with the cache. `loader` is the script's, if any."""
     meta, traits = as_meta(known.meta), known.traits
     if (taken := last_taken_over(meta)) is not None:
         found: dict[str, Any] = dict(taken.details[OTHER_META])
@@ -36,20 +42,27 @@ def _header(known: Known) -> dict[str, Any]:
             "original_channel_dim": _CHANNEL_DIMS[traits.layout if traits.loaded_as == "first" else traits.loaded_as],
             "pixdim": np.ones(8, np.float32),
         }
+        if loader is not None and gives_spacing(loader, meta.source):
+            found["spacing"] = np.linalg.norm(found["original_affine"][:3, : len(meta.original_shape)], axis=0)
+        if loader is not None and len(meta.original_shape) == 2 and gives_2d_affine(loader, meta.source):
+            found["original_affine"] = _as_3x3(found["original_affine"])
     return found | {"space": SpaceKeys(found.get("space", "RAS"))}
 
 
 def _moved(header: dict[str, Any], known: Known, patch: int | None) -> dict[str, Any]:
-    return follow_affine(header, known.meta.affine) | ({} if patch is None else {"patch_index": patch})
+    moved = follow_affine(header, known.meta.affine)
+    if np.shape(header.get("original_affine", ())) == (3, 3) and known.traits.ndim <= 2:
+        moved["affine"] = _as_3x3(moved["affine"])
+    return moved | ({} if patch is None else {"patch_index": patch})
 
 
-def item_meta(known: Known, patch: int | None) -> dict[str, Any]:
-    return _moved(copy.deepcopy(_header(known)), known, patch)
+def item_meta(known: Known, patch: int | None, loader: Any) -> dict[str, Any]:
+    return _moved(copy.deepcopy(_header(known, loader)), known, patch)
 
 
-def rows_meta(rows: Sequence[Known], crops: int | None) -> dict[str, Any]:
+def rows_meta(rows: Sequence[Known], crops: int | None, loader: Any) -> dict[str, Any]:
     """Collates the `meta` of any rows. With `crops`, each sample gave that many."""
-    metas = [_moved(_header(known), known, crops and row % crops) for row, known in enumerate(rows)]
+    metas = [_moved(_header(known, loader), known, crops and row % crops) for row, known in enumerate(rows)]
     shared = [name for name in metas[0] if all(name in meta for meta in metas)]
     return {name: collate_values([meta[name] for meta in metas]) for name in shared}
 
@@ -67,9 +80,9 @@ class _Packed(NamedTuple):
     texts: dict[str, str]
 
 
-def _pack(known: Known) -> _Packed:
+def _pack(known: Known, loader: Any) -> _Packed:
     """Gives no layout where the header holds anything but numbers and texts."""
-    header = _header(known)
+    header = _header(known, loader)
     texts = {name: value for name, value in header.items() if isinstance(value, str)}
     rest = {name: value for name, value in header.items() if name not in texts}
     if not all(isinstance(value, np.ndarray | np.generic | torch.Tensor | int | float) for value in rest.values()):
@@ -86,13 +99,14 @@ def _pack(known: Known) -> _Packed:
 class Headers:
     """Remembers the header of one key for each sample, so that a block of batches needs no Python for each row."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
         self._packed: dict[int, _Packed] = {}
 
     def _of(self, image: Written, sample: int, row: int) -> _Packed:
         found = self._packed.get(sample)
         if found is None or found.origin is not image.history.origin(row):
-            found = self._packed[sample] = _pack(Known(Provenance(image.history, row), image.traits))
+            found = self._packed[sample] = _pack(Known(Provenance(image.history, row), image.traits), self._loader)
         return found
 
     def cutter(
@@ -112,6 +126,8 @@ class Headers:
         columns["affine"] = affines = image.history.affines.copy()
         if "pixdim" in columns and columns["pixdim"].shape[1:] == (8,):
             columns["pixdim"][:, 1:4] = np.sqrt(np.einsum("rij,rij->rj", affines[:, :3, :3], affines[:, :3, :3]))
+        if "original_affine" in columns and columns["original_affine"].shape[1:] == (3, 3) and image.traits.ndim <= 2:
+            columns["affine"] = np.ascontiguousarray(_as_3x3(affines))
         if crops:
             columns["patch_index"] = (np.arange(len(samples)) - np.repeat(starts[:-1], np.diff(starts))) % crops
         texts = {name: np.fromiter((one.texts[name] for one in packed), object)[which].tolist() for name in names}

@@ -58,9 +58,18 @@ class MetaTensors(BatchForm):
         cutting = (original for _, step, _ in steps for original in originals_of(step).values() if makes_list(original))
         self._crops = [getattr(original, "cropper", original) for original in cutting]
         self._headers: dict[Key, Headers] = {}
+        self._loaders: dict[Key, Any] = {}
 
     def _before(self, position: Position) -> list[Placed]:
         return [placed for placed in self._steps if placed.position < position]
+
+    def _loader_of(self, key: Key) -> Any:
+        """Returns the LoadImage of the script's that read the image at `key`, if one did."""
+        if key not in self._loaders:
+            originals = (originals_of(step).get(held_as) for (_, step, _), held_as in with_keys(self._steps, key))
+            loaders = (getattr(original, "_loader", original) for original in originals)
+            self._loaders[key] = next((loader for loader in loaders if isinstance(loader, M.LoadImage)), None)
+        return self._loaders[key]
 
     def _is_made_meta(self, key: Key, until: Position) -> bool | None:
         """What the last step that decides the type of `key` makes it. None leaves that to the value itself."""
@@ -107,7 +116,8 @@ class MetaTensors(BatchForm):
             if known is None:
                 dressed[key] = MetaTensor(value)
             else:
-                meta = item_meta(known, crop % self._crop_count if sample.is_crop and self._crop_count else None)
+                patch = crop % self._crop_count if sample.is_crop and self._crop_count else None
+                meta = item_meta(known, patch, self._loader_of(key))
                 operations = DeferredList(partial(self._operations, key, known, until))
                 dressed[key] = _as_meta_tensor(value, meta, operations, False, known.traits.ndim)
         return packed(form, dressed)
@@ -127,7 +137,7 @@ class MetaTensors(BatchForm):
                 meta = blank_meta(len(value))
                 dressed[key] = _as_meta_tensor(value, meta, [[] for _ in range(len(value))], True, 3)
             else:
-                meta = rows_meta(rows, self._crop_count)
+                meta = rows_meta(rows, self._crop_count, self._loader_of(key))
                 operations = DeferredList(partial(self._batch_operations, key, rows))
                 dressed[key] = _as_meta_tensor(value, meta, operations, True, first.traits.ndim)
         return packed(form, dressed)
@@ -140,7 +150,9 @@ class MetaTensors(BatchForm):
         others = [key for key in output.values if key not in images and self._is_meta(key, None)]
         tracked = {key: image for key, image in images.items() if self._is_meta(key, KnownRows(image, range(1))[0])}
         cutters = {
-            key: self._headers.setdefault(key, Headers()).cutter(image, output.rows.sample, starts, self._crop_count)
+            key: self._headers.setdefault(key, Headers(self._loader_of(key))).cutter(
+                image, output.rows.sample, starts, self._crop_count
+            )
             for key, image in tracked.items()
         }
         row_by_row, is_cut = super().for_output(output), [False] * len(starts)
