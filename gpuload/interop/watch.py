@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from gpuload.interop.adapters import PLAIN, adapters, holds_random_steps
 from gpuload.interop.protocol import Contents, Place, leaves_of
 from gpuload.plan import Split
 from gpuload.transforms.bodies import body_of
+from gpuload.transforms.compose import Compose
 from gpuload.transforms.direct import torch_seed
 
 
@@ -90,14 +91,19 @@ def _ask(question: Callable[[Any, Any], list[Place]], steps: Iterable[Any]) -> l
     return [place for step in steps for adapter in known for place in question(adapter, step)]
 
 
+def _running_as_they_are(splits: Sequence[Split]) -> set[int]:
+    """Returns the ids of the user's objects that the tails call."""
+    tails = (step for split in splits for _, step, _ in split.tail if not body_of(step))  # Those may yet be fused.
+    running = (getattr(step, "function", None) for step in tails if step.fallback)
+    return {id(leaf) for function in running for leaf in leaves_of(function)}
+
+
 class ArgumentWatch:
     """Sees an argument of a translated step being set. `may_have_changed` is cheap enough for every batch."""
 
     def __init__(self, steps: Sequence[Any], splits: Sequence[Split]) -> None:
-        # A step that runs as it is in the tail follows its own arguments, and may also set them as it draws.
-        tails = (step for split in splits for _, step, _ in split.tail if not body_of(step))  # Those may yet be fused.
-        running = (getattr(step, "function", None) for step in tails if step.fallback)
-        live = {id(leaf) for function in running for leaf in leaves_of(function)}
+        # A step that runs as it is follows its own arguments, and may also set them as it draws.
+        live = _running_as_they_are(splits)
         leaves = [leaf for step in steps for leaf in leaves_of(step) if id(leaf) not in live]
         places = _ask(lambda adapter, step: adapter.arguments(step), leaves)
         self._snapshot = Snapshot(places, values=steps)
@@ -115,18 +121,21 @@ class ArgumentWatch:
         return not self._snapshot.holds()
 
 
-class SeedWatch:
-    """Sees `set_random_state` on any of `owners`, which are recipes, or datasets that seed their recipes."""
+class Reseeding(NamedTuple):
+    """`seed` stands for the state of a new generator. `is_whole` is whether each translated step got one."""
 
-    def __init__(self, owners: Sequence[Any], loader: Any) -> None:
-        self._owners = owners
-        # Seeding the only random step of a recipe is seeding the recipe.
-        drawing = ([leaf for leaf in leaves_of(owner)[1:] if _is_random_leaf(leaf)] for owner in owners)
-        owners = [*owners, *(steps[0] for steps in drawing if len(steps) == 1)]
-        self._places = _ask(lambda adapter, owner: adapter.generators(owner), owners)
-        self._generators = self._now()
-        self.has_generators = any(map(holds_random_steps, owners)) and any(g is not None for g in self._generators)
-        seeded = [o for o in owners if any(adapter.is_seeded(o, loader) for adapter in (PLAIN, *adapters()))]
+    seed: int
+    is_whole: bool
+
+
+class SeedWatch:
+    """Sees `set_random_state` on `owners`, which are recipes or datasets that seed their recipes, or on their steps."""
+
+    def __init__(self, owners: Sequence[Any], splits: Sequence[Split], loader: Any) -> None:
+        self._owners, self._seen = owners, dict[int, Any]()
+        steps = self.follow_steps(splits)
+        deciding = [*owners, *(own[0] for own in steps if len(own) == 1)]
+        seeded = [o for o in deciding if any(adapter.is_seeded(o, loader) for adapter in (PLAIN, *adapters()))]
         places = _ask(lambda adapter, owner: adapter.generators(owner), seeded[:1])
         # This is the seed that the user gave before the loader was made.
         self.first_seed = _seed_from(getattr(*places[0])) if places else None
@@ -134,18 +143,38 @@ class SeedWatch:
     def watches(self, owners: Sequence[Any]) -> bool:
         return list(map(id, owners)) == list(map(id, self._owners))
 
-    def _now(self) -> list[Any]:
-        return [getattr(owner, name) for owner, name in self._places]
+    def follow_steps(self, splits: Sequence[Split]) -> list[list[Any]]:
+        """Finds the steps of each owner that gpuload draws for. A seeding that has not been asked about yet is kept."""
+        owners, live = self._owners, _running_as_they_are(splits)
+        steps = [[leaf for leaf in leaves_of(owner) if _draws(leaf) and id(leaf) not in live] for owner in owners]
+        # Each step draws anew once it, or its owner, has a new generator.
+        self._seeded_by = [(id(step), id(owner)) for owner, own in zip(owners, steps, strict=True) for step in own]
+        self.places = _ask(lambda adapter, owner: adapter.generators(owner), [*owners, *chain.from_iterable(steps)])
+        self._seen = {key: self._seen.get(key, now) for key, now in self._now().items()}
+        self.has_generators = any(map(holds_random_steps, owners)) and any(g is not None for g in self._seen.values())
+        return steps
 
-    def new_seed(self) -> int | None:
-        """Returns a number that stands for the state of a generator that is new since the last call."""
-        before, self._generators = self._generators, self._now()
-        new = next((now for now, old in zip(self._generators, before, strict=True) if now is not old), None)
-        return None if new is None else _seed_from(new)
+    def _now(self) -> dict[int, Any]:
+        return {id(owner): getattr(owner, name) for owner, name in self.places}
+
+    def reseeding(self) -> Reseeding | None:
+        """Says what has been seeded since the last call, if anything has."""
+        before, self._seen = self._seen, self._now()
+        new = {key: now for key, now in self._seen.items() if now is not before[key]}
+        if not new:
+            return None
+        is_whole = all(step in new or owner in new for step, owner in self._seeded_by)
+        return Reseeding(_seed_from(next(iter(new.values()))), is_whole)
 
 
-def _is_random_leaf(step: Any) -> bool:
-    return len(leaves_of(step)) == 1 and holds_random_steps(step)
+def generator_states(places: Sequence[Place]) -> list[int | None]:
+    """Returns a number for the state of the generator at each place."""
+    return [None if (generator := getattr(*place)) is None else _seed_from(generator) for place in places]
+
+
+def _draws(step: Any) -> bool:
+    """Whether a step draws by itself, as a OneOf does, and a Compose that only holds random steps does not."""
+    return type(step) is not Compose and any(adapter.is_random(step) for adapter in (PLAIN, *adapters()))
 
 
 def _seed_from(generator: Any) -> int:

@@ -84,7 +84,8 @@ def _given(options: Options, **names: str) -> list[str]:
     return [argument for argument, option in names.items() if getattr(options, option) is not None]
 
 
-def _is_your_own(function: Any) -> bool:
+def is_your_own(function: Any) -> bool:
+    """Whether a function comes from none of the libraries that gpuload knows."""
     module = getattr(getattr(function, "func", function), "__module__", None) or ""
     return module.partition(".")[0] not in ("builtins", "gpuload", "monai", "torch", "torchio")
 
@@ -155,9 +156,9 @@ class Dispatcher:
         may_give_lists = adapter is None or any(
             step.fallback or not step.takes_mask for _, step, _ in steps if step.name != "AsTuple"
         )
-        is_as_before = adapter is not None and _is_your_own(collate)
+        is_as_before = adapter is not None and is_your_own(collate)
         if collate is list:  # These items are collated later, with those of other parts or passes.
-            return Delivery(list, form, keeps_devices=_is_your_own(loader.collate_fn) and adapter is not None)
+            return Delivery(list, form, keeps_devices=is_your_own(loader.collate_fn) and adapter is not None)
         if not self._original.is_batched:
             collate = partial(_first, collate)
         elif (
@@ -276,7 +277,7 @@ class Dispatcher:
         advice = next(filter(None, map(_how_to_cache, python[:1])), "")
         if python and start is contents and len(python) == len(split.steps):
             return original.passed_through("all of its steps run in Python", advice, fallbacks)
-        names = [step.name for step in python] + ["collate_fn"] * _is_your_own(original.loader.collate_fn)
+        names = [step.name for step in python] + ["collate_fn"] * is_your_own(original.loader.collate_fn)
         if not (names and (original.has_workers or contents.has_workers)):
             return None
         reason = f"its workers run {', '.join(dict.fromkeys(names))} in Python in every epoch"

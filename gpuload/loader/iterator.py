@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from gpuload.core.errors import DamagedFileError, DataError
+from gpuload.interop.watch import ArgumentWatch
 from gpuload.loader.fetcher import END, Cursor
 from gpuload.loader.order import Pass
 from gpuload.loader.pipeline import Pipeline
-from gpuload.loader.schedule import SamplerSchedule
+from gpuload.loader.schedule import SamplerSchedule, Schedule
 from gpuload.primitives.steps import StepChanged
+
+
+class _OriginalCursor(Cursor):
+    """Has the dataset's own code make each batch, on the caller's thread. The cache stays for later passes."""
+
+    def __init__(self, pipeline: Pipeline, schedule: Schedule) -> None:
+        self._pipeline, self._schedule = pipeline, schedule
+
+    def batch(self, number: int) -> Any:
+        span = self._schedule.span(number, 1)
+        return self._pipeline.original_batch(span) if span.batches else END
+
+    def close(self) -> None:
+        """Nothing works ahead."""
 
 
 class PassIterator(Iterator[Any]):
@@ -22,6 +37,8 @@ class PassIterator(Iterator[Any]):
     """
 
     _cursor: Cursor | None = None
+    _arguments: ArgumentWatch | None
+    _follow_functions: Callable[[], bool] | None
 
     def __init__(
         self,
@@ -45,11 +62,11 @@ class PassIterator(Iterator[Any]):
 
     def _begin(self) -> Pass:
         pipeline, loader = self._pipeline, self._loader
-        pipeline.prepare(loader)
+        self._needs_original = pipeline.prepare(loader)
         given = self._given or (None if pipeline.original.takes_order else ((), None))
         forks = pipeline.original.forks
         run = pipeline.order.begin(
-            loader, self._base_seed, forks, pipeline.repeats_draws(loader), given, self._opened, pipeline.size
+            loader, self._base_seed, forks, pipeline.repeats_draws(), given, self._opened, pipeline.size
         )
         self._run, self._number, self._end, self._last = run, run.start + run.done, run.end, run.end
         if run.end is None and self._given is None:
@@ -78,6 +95,11 @@ class PassIterator(Iterator[Any]):
     def _open_at(self, run: Pass) -> Cursor:
         pipeline = self._pipeline
         fetcher = pipeline.fetcher
+        if self._needs_original:
+            self._cursor = _OriginalCursor(pipeline, run.schedule)
+            self._arguments = self._follow_functions = None
+            self._watches_files = self._is_fused = False
+            return self._cursor
         loader = pipeline.torch_loader(self._loader) if fetcher.uses_torch_loader else self._loader
         # Only the first cursor of a resumed pass has batches to make up for.
         self._cursor = fetcher.open(
@@ -152,8 +174,7 @@ class PassIterator(Iterator[Any]):
         assert run is not None
         is_refusal = isinstance(error, DataError) and not isinstance(error, DamagedFileError)
         if is_refusal and self._is_fused and pipeline.may_use_original:
-            span = run.schedule.span(number, 1)
-            return pipeline.original_batch(span.samples.tolist(), span.seeds.tolist(), error)  # type: ignore[arg-type]
+            return pipeline.refused_batch(run.schedule.span(number, 1), error)  # type: ignore[arg-type]
         if self._is_fused:
             self.close()
         if isinstance(error, StopIteration):

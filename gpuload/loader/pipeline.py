@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ from gpuload.loader.indexing import cache_of
 from gpuload.loader.order import Order
 from gpuload.loader.original import Original
 from gpuload.loader.passthrough import FurtherSteps, as_plain, fetch, variant_of
+from gpuload.loader.schedule import Span
 from gpuload.loader.sharding import SameListCheck
 from gpuload.loader.subsets import below_subsets
+from gpuload.loader.worker_seeds import WorkerSeeding, worker_seeding
 from gpuload.primitives.collate import map_tensors
 from gpuload.transforms.direct import torch_seed
 
@@ -77,8 +79,10 @@ class Pipeline:
         self.arguments = ArgumentWatch(steps, decision.splits) if steps else None
         self._splits = [dataset.cache.split for dataset in decision.native]
         seeded = [*(owner for one in contents for owner in one.seeded), *(d._transform for d in decision.native)]
-        if self._seeds is None or not self._seeds.watches(seeded):
-            self._seeds = SeedWatch(seeded, self.reference)
+        if self._seeds is not None and self._seeds.watches(seeded):
+            self._seeds.follow_steps(decision.splits)
+        else:
+            self._seeds = SeedWatch(seeded, decision.splits, self.reference)
             if (seed := self._seeds.first_seed) is not None and contents and self.follows_torch:
                 self.order.seed_draws(seed, restarts=False)
         return decision
@@ -128,6 +132,8 @@ class Pipeline:
         """Takes over a setting that the script or a trainer has changed on the gpuload loader."""
         self.reference = variant_of(self.reference, **{name: value})
         self.original = Original(self.reference)
+        if name == "worker_init_fn":
+            vars(self).pop("_worker_seeding", None)
         if name in ("collate_fn", "num_workers", "pin_memory"):
             self._decide()
 
@@ -138,8 +144,8 @@ class Pipeline:
         }
         return variant_of(self.reference, **changes) if changes else self.reference
 
-    def prepare(self, loader: Any) -> None:
-        """Does the work before a pass."""
+    def prepare(self, loader: Any) -> bool:
+        """Does the work before a pass. Returns whether the original dataset has to make that pass's batches."""
         if self._needs_init and loader.worker_init_fn is not None:
             loader.worker_init_fn(0)
         self._needs_init = False
@@ -148,20 +154,39 @@ class Pipeline:
         self.decision()
         if self.sees_changes:
             self.fetcher.follow_functions()
-        is_reseeded_by_workers = self.is_wrapped and self.original.forks and loader.worker_init_fn is not None
-        assert self._seeds is not None
-        if (seed := self._seeds.new_seed()) is not None and self.sees_changes and not is_reseeded_by_workers:
-            self.order.seed_draws(seed, restarts=True)
+        needs_original = self._follow_seeds()
         self._has_started = True
+        return needs_original
 
-    def repeats_draws(self, loader: Any) -> bool:
+    def _follow_seeds(self) -> bool:
+        """Starts the draws again after `set_random_state`. Returns True if only the original can follow that."""
+        assert self._seeds is not None
+        reseeding, forks = self._seeds.reseeding(), self.is_wrapped and self.original.forks
+        if reseeding is None or not self.sees_changes or (forks and self._worker_seeding.replaces):
+            return False
+        if reseeding.is_whole or forks:  # Workers that inherit the generators start all of them again.
+            self.order.seed_draws(reseeding.seed, restarts=True)
+            return False
+        # gpuload draws for all steps from one seed, so it cannot start some of them again and go on with the others.
+        effect = "the original dataset makes this epoch, slowly" if self.may_use_original else "that has no effect"
+        tell_once(f"gpuload: only some random steps were seeded, so {effect}. Seed the whole recipe instead.")
+        return self.may_use_original
+
+    @cached_property
+    def _worker_seeding(self) -> WorkerSeeding:
+        assert self._seeds is not None
+        return worker_seeding(self.reference, self._seeds.places)
+
+    def repeats_draws(self) -> bool:
         """Whether each epoch's new workers would start from the same state of the recipe's own generators."""
         assert self._seeds is not None
-        is_unseeded = self.original.forks and loader.worker_init_fn is None and not loader.persistent_workers
-        if repeats := self.follows_torch and is_unseeded and self._seeds.has_generators:
+        has_new_workers = self.original.forks and not self.reference.persistent_workers
+        may_repeat = self.follows_torch and has_new_workers and self._seeds.has_generators
+        if repeats := may_repeat and not self._worker_seeding.vary:
             tell_once(
-                "gpuload: nothing seeds this loader's workers, so its random steps draw the same in every epoch, as "
-                "they do without wrap. For fresh draws, use monai.data.DataLoader, or give wrap a seed."
+                "gpuload: nothing seeds the random steps anew in this loader's workers, so they draw the same in every "
+                "epoch, as they do without wrap. For fresh draws, use monai.data.DataLoader with no worker_init_fn of "
+                "your own, or give wrap a seed."
             )
         return repeats
 
@@ -172,27 +197,28 @@ class Pipeline:
         can_read = self.regrouped is None or (self.regrouped.read is not None and self.options.transform is None)
         return bool(decision.contents) and not decision.native and can_read
 
-    def original_batch(self, indices: list[int], seeds: list[int], refusal: DataError) -> Any:
-        """Makes a batch with the dataset's own code, after gpuload has refused one of its samples."""
-        reference, options = self.reference, self.options
-        read = None if self.regrouped is None else self.regrouped.read
+    def original_batch(self, span: Span) -> Any:
+        """Makes the one batch of `span` with the dataset's own code."""
+        reference, options, indices = self.reference, self.options, span.samples.tolist()
+        if self.regrouped is not None and self.regrouped.read is not None:
+            return self.delivered(self.regrouped.read(indices))
+        items = fetch(self.dataset, indices) if self.original.is_batched else [self.dataset[indices[0]]]
+        if options.transform is None:
+            return self.delivered(reference.collate_fn(items if self.original.is_batched else items[0]))
+        further, delivery = FurtherSteps(options.transform), self._delivery_after_original()
+        return further.tail(get_device(options.device), delivery).finish(further.samples(items, span.seeds.tolist()))
+
+    def refused_batch(self, span: Span, refusal: DataError) -> Any:
+        """Has the dataset make a batch of which gpuload has refused a sample."""
         try:
-            if read is not None:
-                batch = read(indices)
-            else:
-                items = fetch(self.dataset, indices) if self.original.is_batched else [self.dataset[indices[0]]]
-                given = items if self.original.is_batched else items[0]
-                batch = None if options.transform else reference.collate_fn(given)
+            batch = self.original_batch(span)
         except Exception as error:
             error.add_note(f"gpuload says: {refusal}")
             raise
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"{refusal}. Batches with such a sample are made by the original dataset.", stacklevel=4)
-        if options.transform is None:
-            return self.delivered(batch)
-        further, delivery = FurtherSteps(options.transform), self._delivery_after_original()
-        return further.tail(get_device(options.device), delivery).finish(further.samples(items, seeds))
+        return batch
 
     def _delivery_after_original(self) -> Delivery:
         return Dispatcher(self.original, self.options, None, False).delivery_after_original()

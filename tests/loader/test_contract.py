@@ -61,7 +61,6 @@ def test_a_wrapped_script_trains_as_it_did(
     )
     # A change to a sample that a half-filled cache of MONAI's holds takes effect only under wrap.
     assume(dataset != "half cached" or not {"relabel", "rewrite_an_image"} & set(between))
-    assume(dataset != "two recipes" or "reseed" not in between)
 
     def run(wrap):
         with tempfile.TemporaryDirectory() as folder:
@@ -153,6 +152,50 @@ def test_workers_that_nothing_seeds_repeat_their_draws_as_before(caplog):
 
     assert both_ways(observe) == (True, True) and "nothing seeds" in caplog.text
     assert not observe(partial(gpuload.wrap, seed=0))
+
+
+def seeds_only_numpy(_):
+    np.random.seed(torch.initial_seed() % 2**32)
+
+
+def seeds_the_recipe(_):
+    info = torch_data.get_worker_info()
+    info.dataset.transform.set_random_state(info.seed)
+
+
+def seeds_by_the_workers_number(number):
+    torch_data.get_worker_info().dataset.transform.set_random_state(number)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(seeds_only_numpy, [0, 0, 2, 2]), (seeds_the_recipe, [0, 1, 2, 3]), (seeds_by_the_workers_number, [0, 0, 0, 0])],
+)
+def test_a_worker_init_fn_of_your_own_decides_whether_epochs_draw_alike(function, expected):
+    def observe(wrap):
+        dataset, runs = noisy(), []
+        loader = wrap(D.DataLoader(dataset, num_workers=1, worker_init_fn=function))
+        for seed in (None, None, 3, 3):
+            dataset.transform if seed is None else dataset.transform.set_random_state(seed)
+            runs.append(draws_of(loader))
+        return repeats(runs)
+
+    assert both_ways(observe) == (expected,) * 2
+
+
+@pytest.mark.parametrize("seeded", ["a", "ab"])
+def test_only_the_steps_that_were_seeded_draw_alike(seeded):
+    def observe(wrap):
+        steps = {key: M.RandShiftIntensityd(key, 1.0, prob=1.0) for key in "ab"}
+        data = [{key: torch.zeros(1, 2, 2) for key in "ab"}] * 5
+        loader, runs = wrap(D.DataLoader(D.Dataset(data, M.Compose(list(steps.values()))), batch_size=2)), []
+        for keys in (seeded, seeded, "", seeded):
+            for key in keys:
+                steps[key].set_random_state(0)
+            runs.append(list(loader))
+        return [repeats([[batch[key].tolist() for batch in run] for run in runs]) for key in "ab"]
+
+    assert both_ways(observe) == ([[0, 0, 2, 0], [0, 0, 2, 0] if "b" in seeded else [0, 1, 2, 3]],) * 2
 
 
 def test_set_random_state_restarts_the_draws_of_gpuloads_own_recipe():
