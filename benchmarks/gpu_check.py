@@ -36,6 +36,7 @@ BENCHMARKS = (
     "*test_heavy.py::test_gpuload*",
     "*test_disk.py::test_gpuload*",
     "*test_training.py::*",
+    "*test_nnunet*.py::test_batches*gpuload*",
     "*test_wrap.py::test_wrapped*ct-*",
     "*test_batches.py::test_gpuload*",
     "*test_batches.py::test_*_limit*",
@@ -101,7 +102,7 @@ def run_stage(stage: Stage, path: Path, seconds: float) -> dict[str, object]:
 
 
 def run(planned: list[Stage], path: Path, seconds: float) -> bool:
-    """Whether nothing failed. A stage that runs out of time fails only if one of its tests had."""
+    """Whether nothing failed. A stage that runs out of time fails only if a test had failed, or none had ended."""
     started, is_clean = time.monotonic(), True
     results.save(path, {"machine": machine.describe(), "cuda": torch.version.cuda, "stages": []})
     for stage in planned:
@@ -112,7 +113,8 @@ def run(planned: list[Stage], path: Path, seconds: float) -> bool:
         ending = run_stage(stage, path, started + stage.share * seconds - begun)
         with results.current_stage(path) as record:
             record.update(ending, seconds=round(time.monotonic() - begun, 1))
-        is_clean &= record["outcome"] != "failed" and not record["failures"]
+        has_hung = record["outcome"] == "out of time" and not record["tests"]
+        is_clean &= record["outcome"] != "failed" and not record["failures"] and not has_hung
         passed = sum(outcome == "passed" for outcome in record["tests"].values())
         print(record.get("why", record["outcome"]), f"({passed} passed, {len(record['failures'])} failed)")
     return is_clean

@@ -38,6 +38,10 @@ def test_results_outlast_a_crash_and_later_stages_still_run(tmp_path, monkeypatc
     assert "assert 1 == 2" in "\n".join(*crashed["failures"].values())
 
 
+def test_a_stage_that_ends_no_test_in_time_fails(tmp_path, monkeypatch):
+    assert not run(tmp_path, monkeypatch, ("hangs", 0.001))[0]
+
+
 def test_what_the_sanitizer_finds_fails_the_check(tmp_path, monkeypatch):
     sanitizer = tmp_path / "compute-sanitizer"
     sanitizer.write_text('#!/bin/sh\ntool=$1; shift 3; SANITIZED=1 "$@"; echo "$tool: 1 error"; exit 1\n')
