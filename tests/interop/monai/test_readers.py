@@ -8,7 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from monai.data import ArrayDataset, DataLoader, ImageDataset
+from monai.data import ArrayDataset, DataLoader, Dataset, ImageDataset
 from numpy.testing import assert_allclose
 from PIL import Image, ImageFile
 
@@ -188,3 +188,16 @@ def test_a_dataset_with_a_recipe_for_each_part_keeps_the_scripts_reader(tmp_path
         for own, other in zip(ours, theirs, strict=True):
             assert own.shape == other.shape
             assert_allclose(own.affine, other.affine, atol=1e-6)
+
+
+@pytest.mark.parametrize(("reader", "suffix"), [("ITKReader", "mha"), ("NrrdReader", "nrrd"), ("NibabelReader", "nii")])
+def test_a_2d_image_has_the_size_of_affine_that_its_reader_gives(tmp_path, reader, suffix):
+    sitk = pytest.importorskip("SimpleITK")
+    image = sitk.GetImageFromArray(noise((12, 14)))
+    image.SetSpacing((0.5, 2))
+    image.SetOrigin((3, 4))
+    sitk.WriteImage(image, path := str(tmp_path / f"a.{suffix}"))
+    recipe = M.Compose([M.LoadImaged("image", reader=reader, ensure_channel_first=True), M.Flipd("image", 0)])
+    loader = DataLoader(Dataset([{"image": path}] * 2, recipe), batch_size=2)
+    theirs, ours = (next(iter(each))["image"] for each in (loader, gpuload.wrap(loader)))
+    torch.testing.assert_close(ours.affine.cpu(), theirs.affine)
