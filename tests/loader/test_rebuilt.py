@@ -75,7 +75,8 @@ def test_one_of_torchs_says_once_that_it_is_slow_and_can_be_wrapped_again(caplog
     assert caplog.text.count("Wrap it again") == 1
     fast = gpuload.wrap(slow)
     assert_alike(list(fast), list(slow))
-    assert fast.cache is ours.cache and ours.cache.stats().host_hits == 4
+    stats = ours.cache.stats()
+    assert fast.cache is ours.cache and stats.vram_hits + stats.host_hits == 4
 
 
 def test_one_of_torchs_still_reshuffles():

@@ -1,5 +1,6 @@
 """The scripts in examples/."""
 
+import ast
 import re
 import runpy
 import sys
@@ -90,9 +91,9 @@ def test_a_segmentation_script_learns_and_saves_on_the_scans_grids(example, shar
 
 
 def test_the_override_for_bundles_in_the_docs():
-    [(name, value)] = re.findall(r'--(train#\S+) "\\(.*)"', (ROOT / "docs/wrap.md").read_text())
+    [(name, value)] = re.findall(r'--(train#\S+) "(.*)"', (ROOT / "docs/wrap.md").read_text())
     loader = {"_target_": "DataLoader", "dataset": {"_target_": "Dataset", "data": [{"id": 7}]}}
     parser = ConfigParser({"train": {"dataloader": loader, "trainer": {"train_data_loader": "@train#dataloader"}}})
-    parser.update({name: value})
+    parser.update({name: ast.literal_eval(value)})  # MONAI's command line reads it as a literal.
     wrapped = parser.get_parsed_content(name)
     assert isinstance(wrapped, gpuload.DataLoader) and [int(batch["id"]) for batch in wrapped] == [7]

@@ -78,7 +78,8 @@ def test_parts_go_through_the_kernels(paths, kind):
     wrapped = on_cpu(loader, cache=kind.startswith("own") or None)
     assert not is_prefetched(wrapped)
     assert_alike(list(wrapped), list(loader))
-    assert wrapped.cache.stats().host_items == len(paths)
+    stats = wrapped.cache.stats()
+    assert stats.vram_items + stats.host_items == len(paths)
 
 
 def test_your_own_dataset_with_gpuloads_transforms(paths):
