@@ -18,6 +18,7 @@ from gpuload.cache.budgets import DEFAULT_VRAM, host_budget, vram_budget
 from gpuload.cache.builder import Builder, missing_files, missing_files_error
 from gpuload.cache.entries import Entries, Tier
 from gpuload.cache.filling import fill
+from gpuload.cache.fusing import fused_split
 from gpuload.cache.identity import Identifier
 from gpuload.cache.packing_rule import packed_if_smaller, room_for_plain
 from gpuload.cache.shared_rows import SharedRows
@@ -129,7 +130,7 @@ class Cache:
         """Fuses the user's functions at first use, and cuts the recipe again when one of them has changed."""
         # A worker process would read them anew in every epoch.
         if self.split.has_unread_functions and torch.utils.data.get_worker_info() is None:
-            self.take_split(self.split.fused(self.data, setting_for(self.data, self.split, self.options)))
+            self.take_split(fused_split(self.split, self.data, self.options))
         if self.split.functions is not None:
             self.split.functions.data = self.data
             self.split.state()

@@ -57,7 +57,11 @@ class Digest:
         self.hash.update(ascii(parts).encode())
 
     def add(self, value: Any) -> None:
-        if isinstance(value, enum.Enum):
+        if value is None or type(value) is int or (type(value) is str and not self._own_gpu):  # as below, but sooner
+            self.text(value)
+        elif type(value) is tuple:
+            self._each(value)
+        elif isinstance(value, enum.Enum):
             self.add(value.value)
         elif isinstance(value, np.generic):
             self.text(value.item())
@@ -73,8 +77,6 @@ class Digest:
             self._array(value)
         elif isinstance(value, set | frozenset):
             self.text(sorted(map(digest, value)))
-        elif type(value) is tuple:
-            self._each(value)
         elif id(value) in self._seen:
             self.text("again", self._seen[id(value)][0])
         else:

@@ -8,13 +8,10 @@ from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from gpuload import io
 from gpuload.cache.fingerprint import Digest, texts_in
-from gpuload.primitives.items import Form, Key, is_image, unpacked
-from gpuload.primitives.steps import Placed, keys_written
+from gpuload.primitives.items import Key, is_image, unpacked
+from gpuload.primitives.steps import Placed, Step, keys_written
 from gpuload.transforms.utility.loading import revisions
 
 # A larger folder is no single scan, and would be too slow to list for every sample.
@@ -65,12 +62,18 @@ def with_texts_replaced(value: Any, new: Mapping[str, str]) -> Any:
     return type(value)(with_texts_replaced(inner, new) for inner in value) if type(value) in (list, tuple) else value
 
 
+def has_reader(step: Step) -> bool:
+    """Whether a step loads files by another library's rules."""
+    return getattr(step, "arguments", {}).get("reader") is not None
+
+
 class Identifier:
     """Tells when two samples would give the same result under one head. `guarded` keys are checked for NaN."""
 
     def __init__(self, head: Sequence[Placed], indexers: Sequence[Placed], guarded: frozenset[Key] | None) -> None:
         self._loaders = [step for _, step, _ in head if step.preparation() is not None]
-        self.loads_files, self._has_steps = bool(self._loaders), bool(head)
+        self._readers = list(filter(has_reader, self._loaders))
+        self.loads_files = bool(self._loaders)
         self.has_own_steps = any(step.fallback for _, step, _ in head)
         self._read = None if self.has_own_steps else keys_written(head)
         if self._read is not None:  # a crop may name keys that hold the user's own lists of centres
@@ -102,15 +105,14 @@ class Identifier:
         read = [(key, None if key in passed else value) for key, value in values.items()]
         images = [] if self._guarded is None else [key for key, value in values.items() if is_image(value)]
         unguarded = [key for key in images if key not in (self._guarded or ())]
-        marks = [mark for step in self._loaders for mark in revisions(step, item)]
-        if self._has_steps and len(values) > 1 and _has_label_or_bare_mask(form, values):
-            marks.append("labels and bare masks")
+        marks = [mark for step in self._readers for mark in revisions(step, item)]
         name, state = getattr(form, "__name__", None), Digest(of_sample=True)
         state.text(name, files, unguarded)
         state.values(read)
         if marks:
             state.text(marks)
-        return Identity(state.hash.hexdigest(), files, passed, read, paths, (name, unguarded, marks))
+        traits = name, unguarded, marks, *["another reader"] * len(self._readers)
+        return Identity(state.hash.hexdigest(), files, passed, read, paths, traits)
 
     def by_content(self, identity: Identity, source_hash: str) -> str:
         """A digest that stays the same when the files are copied, moved or touched. `source_hash` covers their bytes.
@@ -133,15 +135,6 @@ class Identifier:
 def _endings(path: str) -> str:
     """The last two suffixes of a file's name, such as ".nii.gz"."""
     return "".join(f".{suffix}" for suffix in os.path.basename(path).lstrip(".").split(".")[1:][-2:])
-
-
-def _has_label_or_bare_mask(form: Form, values: Mapping[Key, Any]) -> bool:
-    """Whether a sample has arrays that the transforms now treat otherwise than they did for entries of format 1."""
-    arrays = {
-        key: value for key, value in values.items() if isinstance(value, np.ndarray | torch.Tensor) and is_image(value)
-    }
-    later = [] if form is dict else [str(array.dtype).removeprefix("torch.") for key, array in arrays.items() if key]
-    return "int64" in later or "bool" in later or len({array.ndim for array in arrays.values()}) > 1
 
 
 def _files_at(path: str) -> list[str]:

@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 import gpuload
 from gpuload import transforms as T
 from gpuload.cache.disk import hashes
-from gpuload.cache.identity import Identifier
 from gpuload.cli.cache import cache_app
 from tests.support import assert_identical, save_nifti, volume
 
@@ -147,11 +146,3 @@ def test_pruning_to_a_size_keeps_what_was_used_last(tmp_path):
     np.testing.assert_array_equal([run(files, cache) for files in (a, b, a)], [1, 1, 0])
     CliRunner().invoke(cache_app, ["prune", str(cache), "--max-size", str(room_for(1))])
     assert [run(a, cache), run(b, cache)] == [0, 1]
-
-
-def test_only_samples_with_a_label_or_a_bare_mask_have_left_their_format_1_keys():
-    image = volume((1, 4, 4))
-    identify = Identifier(T.Flip().placed(), [], None)
-    kept = [image, (image, image), (image, 3), {"image": image, "label": image > 0}]
-    changed = [(image, image > 0), (image, image.astype(np.int64)), {"image": image, "label": image[0]}]
-    assert [bool(identify(item).traits[-1]) for item in kept + changed] == [False] * 4 + [True] * 3

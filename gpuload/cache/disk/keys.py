@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import xxhash
 
+from gpuload.cache.disk import blob
+from gpuload.cache.disk.format_1_changes import Format1Changes
 from gpuload.cache.disk.hashes import KnownHashes
 from gpuload.cache.disk.jobs import OwnJob
 from gpuload.cache.disk.store import Store, formats_in
@@ -22,6 +24,7 @@ from gpuload.cache.fingerprint import digest, digest_for_any_rank
 from gpuload.cache.identity import Identifier, Identity, file_state
 from gpuload.core.memory import cores
 from gpuload.core.threads import shared_map
+from gpuload.primitives.items import Key
 from gpuload.primitives.steps import Placed
 
 _KEPT_IDENTITIES = 4096
@@ -36,6 +39,7 @@ class Recipe:
 
     digest: str
     format_1_digest: str
+    format_1_changes: Format1Changes
     other_gpus: frozenset[str]
     names: list[str]
     index: str | None
@@ -47,7 +51,16 @@ class Recipe:
         steps = list(map(tuple, head)), settings
         for_any_rank, other_gpus = digest_for_any_rank(steps, place)
         names, positions = [placed.step.name for placed in head], [placed.position for placed in indexers]
-        return cls(for_any_rank, digest(steps), other_gpus, names, index, positions)
+        return cls(for_any_rank, digest(steps), Format1Changes(head), other_gpus, names, index, positions)
+
+
+def generation_of(folder: Path, recipe: str) -> int:
+    """How often the entries of a recipe have been given up."""
+    return len(list(folder.glob(f"outdated/{recipe}.*")))
+
+
+def entry_key(recipe: str, generation: int, sample: str, index: str | None = "") -> str:
+    return xxhash.xxh3_128_hexdigest(f"{recipe} {generation} {sample} {index}".encode())
 
 
 class Keys:
@@ -64,9 +77,7 @@ class Keys:
         # The digests of each sample, by its files' states and by their bytes. The rest is not worth the memory.
         self._by_state, self._by_content = np.zeros((2, len(data)), "S32")
         self._is_format_1 = np.zeros(len(data), bool)
-        self._generations = {
-            name: len(list(store.folder.glob(f"outdated/{name}.*"))) for name in (recipe.digest, recipe.format_1_digest)
-        }
+        self._generations = {name: generation_of(self.folder, name) for name in (recipe.digest, recipe.format_1_digest)}
         self._job = OwnJob(store.folder, recipe.digest)
         self._hashes = KnownHashes(store.folder, len(data))
         # How many samples have a key, and which will; rows that share an entry need only one.
@@ -94,19 +105,35 @@ class Keys:
     def _key(self, sample: int, is_format_1: bool, of_index: bool) -> str:
         recipe = self._recipe.format_1_digest if is_format_1 else self._recipe.digest
         own = (self._by_state if is_format_1 else self._by_content)[sample].decode()
-        index = self._recipe.index if of_index else ""
-        return xxhash.xxh3_128_hexdigest(f"{recipe} {self._generations[recipe]} {own} {index}".encode())
+        return entry_key(recipe, self._generations[recipe], own, self._recipe.index if of_index else "")
 
     def __call__(self, sample: int, of_index: bool = False) -> str:
         if not self._by_content[sample]:
             self._work_out(sample)
         return self._key(sample, self._is_format_1[sample], of_index)
 
+    def _still_serves(self, sample: int, key: str) -> bool:
+        """Whether an entry of format 1 holds what the head gives today."""
+
+        def stored() -> dict[Key, Any]:
+            with self._store.reading(key) as reading:
+                if reading is None:
+                    raise blob.Damaged(key, "it has gone")
+                return blob.read_header(key, reading.data, torch.device("cpu")).values
+
+        try:
+            return not self._recipe.format_1_changes.affect(self._data[sample], stored)
+        except blob.Damaged:  # reading it finds that too, and writes it anew
+            return True
+
     def _work_out(self, sample: int) -> None:
         identity = self.identity(sample)
-        is_format_1 = self._has_format_1 and self._store.has(self._key(sample, True, False))
+        has_format_1 = self._has_format_1 and self._store.has(old := self._key(sample, True, False))
+        is_format_1 = has_format_1 and self._still_serves(sample, old)
         source_hash = None if is_format_1 else self.source_hash(identity)
         own = identity.digest if source_hash is None else self._identify.by_content(identity, source_hash)
+        if has_format_1 and not is_format_1 and source_hash is None:  # with no files, both formats have one key
+            own = digest((own, "rebuilt"))
         with self._guard:
             if not self._by_content[sample]:
                 self._is_format_1[sample], self._by_content[sample] = is_format_1, own
