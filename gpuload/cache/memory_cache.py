@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -265,6 +266,18 @@ class MemoryCache:
     def watch(self, watcher: Watcher) -> None:
         with accounts_lock():
             self._watchers.add(watcher)
+
+    @contextmanager
+    def beside(self, old: MemoryCache) -> Iterator[None]:
+        """Counts what `old` wrote to the node's memory against this host budget: it is freed only as a whole."""
+        size = 0 if old.node is None else old.node.written_bytes
+        with accounts_lock():
+            self.tiers.held[Tier.HOST] += size
+        try:
+            yield
+        finally:
+            self.tiers.charge_host(-size)
+            self._has_refused &= not size
 
     def drain(self) -> Iterator[Entries]:
         """Gives up one slab after another, for good: the budgets are the next cache's, even if a pass still runs."""

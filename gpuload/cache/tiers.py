@@ -224,16 +224,17 @@ class Tiers:
         owners = self.rows.distinct[self.rows.distinct < len(self._digests)].tolist()
         identities = {sample: self._identity(sample) for sample in owners}
         places = {identity.digest: sample for sample, identity in reversed(identities.items())}
-        for entries in old.memory.drain():
-            slab = entries.slabs[0]
-            digests = old._digests[slab.samples] if len(old._digests) else [""] * len(entries)
-            samples = np.array([places.pop(digest, len(self.data)) for digest in digests])
-            for row in np.flatnonzero(samples < len(self.data)).tolist():
-                identity = identities[samples[row]]
-                self._digests[samples[row]] = identity.digest
-                put_values(entries, row, identity.passed)
-            entries.slabs[:] = replace(slab, samples=samples)
-            self.memory.offer(entries)
+        with self.memory.beside(old.memory):
+            for entries in old.memory.drain():
+                slab = entries.slabs[0]
+                digests = old._digests[slab.samples] if len(old._digests) else [""] * len(entries)
+                samples = np.array([places.pop(digest, len(self.data)) for digest in digests])
+                for row in np.flatnonzero(samples < len(self.data)).tolist():
+                    identity = identities[samples[row]]
+                    self._digests[samples[row]] = identity.digest
+                    put_values(entries, row, identity.passed)
+                entries.slabs[:] = replace(slab, samples=samples)
+                self.memory.offer(entries)
         self.memory.rebalance()
 
     def flush(self) -> None:

@@ -121,6 +121,19 @@ def test_a_new_list_is_shared_again_with_nothing_decoded(rank, files, monkeypatc
     assert [dataset.cache.stats().decoded for dataset in ranks] == [0, 0]
 
 
+def test_the_old_memory_counts_against_the_budget_while_a_new_list_takes_over(rank, files, monkeypatch):
+    dataset = rank(files, host_budget=int(1.6 * SCANS * SAMPLE_BYTES), num_workers=SCANS)
+    dataset.cache.fill()
+    old = dataset.cache.stats()
+    with monkeypatch.context() as patch:
+        patch.setenv("LOCAL_WORLD_SIZE", "2")
+        dataset.set_data(files[::-1])
+    assert 0 < dataset.cache.stats().host_bytes <= old.host_budget - old.host_bytes
+    dataset.cache.fill()
+    assert dataset.cache.stats().host_items == SCANS
+    assert_as_alone([dataset], files[::-1], epochs=1)
+
+
 def test_values_that_cannot_be_sent_stay_with_their_rank(rank, files):
     step = gpuload.deterministic(lambda item: item | {"lock": threading.Lock()})
     for dataset in [rank(files, steps=[recipe()[0], step]) for _ in range(2)]:
