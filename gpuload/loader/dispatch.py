@@ -16,7 +16,7 @@ from gpuload.cache.cache import Cache, share_of
 from gpuload.cache.disk.lmdb_store import LmdbStore
 from gpuload.cache.disk.store import FileStore
 from gpuload.cache.fingerprint import digest
-from gpuload.cache.tiers import setting_for
+from gpuload.cache.fusing import fused_split
 from gpuload.core.options import Options
 from gpuload.core.sizes import Budget
 from gpuload.interop.adapters import adapter_for, adapters, batch_form, holds_random_steps
@@ -266,7 +266,7 @@ class Dispatcher:
             return split
         # A trainer may not have set this rank's GPU yet, so the sample is built on the CPU if kernels can run there.
         options = replace(options, device="cpu") if shutil.which(compiler()[0]) else options
-        return split.fused(data, setting_for(data, split, options), earlier)
+        return fused_split(split, data, options, earlier)
 
     def _reason_to_keep_workers(
         self, split: Split, repeated: list[Placed], start: Contents, contents: Contents
