@@ -12,8 +12,9 @@ from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAu
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
 from gpuload.backend import DeviceLike, get_device
+from gpuload.cache.object_sizes import bytes_in
 from gpuload.core.draws import derive
-from gpuload.core.sizes import Size
+from gpuload.core.sizes import Size, format_size
 from gpuload.datasets.dataset import CacheDataset, Folder
 from gpuload.interop.nnunet.adapter import NNUNET
 from gpuload.loader.loader import DataLoader
@@ -21,6 +22,8 @@ from gpuload.primitives.collate import map_tensors
 from gpuload.transforms.direct import torch_seed
 
 _BATCHES_AT_A_TIME = 256
+# The batches that threads make ahead lie outside the budgets, so they may take only this share of the card.
+_AHEAD_SHARE = 1 / 20
 
 
 class _Cases:
@@ -77,9 +80,28 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         self._iterators = deque(map(iter, self._loaders))
         self._pool = ThreadPoolExecutor(threads, "gpuload-nnunet") if threads else None
         self._ahead: deque[Future[tuple[Any, Any]]] = deque()
-        next(self._iterators[0])  # fills the cache, so that a damaged case is reported before training starts
-        if self._pool is not None:
-            self._ahead.extend(self._pool.submit(self._made, iterator) for iterator in self._iterators)
+        self.cache.fill()  # so that a damaged case is reported before training starts
+        self._has_disk = cache_dir is not None
+        self._ahead_bytes = threads * bytes_in(next(self._iterators[0]))
+
+    def why_workers_are_better(self) -> str | None:
+        """Why nnU-Net's own workers would be faster or safer than this, if it may start any."""
+        if not get_allowed_n_proc_DA():
+            return None
+        stats, on_cpu = self.cache.stats(), "; ".join(self.plan.fallbacks)
+        if (held := stats.vram_items + stats.host_items) < stats.samples and not self._has_disk:
+            return (
+                f"the budgets hold only {held} of {stats.samples} cases, and each other one would be decoded whole for "
+                "each patch. Give a --cache-dir, or a larger --host-budget or --vram-budget"
+            )
+        if on_cpu and self.generator.patch_size_was_2d:
+            return f"threads would take turns at Python's lock for each of a 2D batch's many patches ({on_cpu})"
+        if self._device.is_gpu and self._ahead_bytes > _AHEAD_SHARE * self._device.memory().total:
+            return (
+                f"the batches that threads make ahead would take {format_size(self._ahead_bytes)} of VRAM, which a "
+                f"lower nnUNet_n_proc_DA would lessen ({on_cpu})"
+            )
+        return None
 
     def _made(self, iterator: Iterator[Any]) -> tuple[Any, Any]:
         """A batch, and the event after which it is ready."""
@@ -90,6 +112,8 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
             raise RuntimeError("these batches were closed")
         if self._pool is None:
             return self._form.batch(next(self._iterators[0]), {})
+        if not self._ahead:
+            self._ahead.extend(self._pool.submit(self._made, iterator) for iterator in self._iterators)
         batch, ready = self._ahead[0].result()
         self._ahead.popleft()
         self._ahead.append(self._pool.submit(self._made, self._iterators[0]))

@@ -72,7 +72,8 @@ def loaders(
     """The training and validation iterators of an nnUNetTrainer, for its `get_dataloaders` to return.
 
     The two share each budget by their numbers of cases. Options of `gpuload nnunet train` win over those given here.
-    Where gpuload cannot be sure to make the same batches, these are nnU-Net's own loaders, and the log says why.
+    Where gpuload cannot be sure to make the same batches, or where nnU-Net's workers would serve better, these are
+    nnU-Net's own loaders, and the log says why.
     """
     if reason := unknown_version():
         return _own_loaders(trainer, reason)
@@ -87,16 +88,22 @@ def loaders(
         counts = [len(NNUNET.contents(loader._data, loader).data) for loader in stock]
     except Unsupported as lack:
         return _own_loaders(trainer, str(lack))
-    if trainer.dataset_class is NeverUnpacked.__base__:
-        trainer.dataset_class = NeverUnpacked
 
     options: dict[str, Any] = {"vram_budget": vram_budget, "host_budget": host_budget, "cache_dir": cache_dir}
     options |= getattr(trainer, COMMAND_OPTIONS, {})
     # Ranks may be seeded alike, and a run that is continued must not meet its first batches again.
     seeds = derive(torch_seed() if seed is None else seed, trainer.local_rank, trainer.current_epoch, [0, 1]).tolist()
-    made = []
+    made: dict[str, Batches] = {}
     for loader, count, own_seed, purpose in zip(stock, counts, seeds, ("training", "validation"), strict=True):
         budgets = {name: _part(options[name], name, count / sum(counts)) for name in ("vram_budget", "host_budget")}
-        made.append(Batches(loader, device=trainer.device, **options | budgets, seed=own_seed))
-        trainer.print_to_log_file(f"gpuload makes the {purpose} batches. {made[-1].plan}")
-    return made[0], made[1]
+        made[purpose] = Batches(loader, device=trainer.device, **options | budgets, seed=own_seed)
+        if reason := made[purpose].why_workers_are_better():
+            for batches in made.values():
+                batches.close()
+            return _own_loaders(trainer, f"for {purpose}, {reason}")
+
+    if trainer.dataset_class is NeverUnpacked.__base__:
+        trainer.dataset_class = NeverUnpacked
+    for purpose, batches in made.items():
+        trainer.print_to_log_file(f"gpuload makes the {purpose} batches. {batches.plan}")
+    return made["training"], made["validation"]

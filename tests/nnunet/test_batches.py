@@ -12,7 +12,7 @@ from batchgeneratorsv2.transforms.base.basic_transform import ImageOnlyTransform
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
-from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class, nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerDA5 import nnUNetTrainerDA5
 from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoDA import nnUNetTrainerNoDA
@@ -323,3 +323,55 @@ def test_what_gpuload_does_not_know_keeps_nnunets_loaders(cause, root, monkeypat
     assert all(type(loader) is SingleThreadedAugmenter for loader in gpuload.nnunet.loaders(trainer))
     [log] = (root / "results").rglob("training_log*")
     assert ("knows batchgeneratorsv2 0.0.1" if cause == "version" else "OwnReader has a load_case") in log.read_text()
+
+
+WORKERS = ("training workers", "validation workers")
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """nnU-Net may start two workers. Its loaders are stood in for, so that none starts."""
+    monkeypatch.setenv("nnUNet_n_proc_DA", "2")
+    monkeypatch.setattr(nnUNetTrainer, "get_dataloaders", lambda _: WORKERS)
+
+
+class WithCpuStep(nnUNetTrainerNoDA):
+    @staticmethod
+    def get_training_transforms(*arguments, **named):
+        recipe = nnUNetTrainerNoDA.get_training_transforms(*arguments, **named)
+        return ComposeTransforms([RandomTransform(GammaTransform(2, 0.5, False, 1, 1), 0.25), recipe])
+
+
+def log_of(trainer):
+    with open(trainer.log_file) as file:
+        return file.read()
+
+
+def test_workers_are_kept_for_cases_that_no_tier_holds(root, workers):
+    folder = write_dataset(root, npz=True)
+    trainer = trainer_for(root, kind=nnUNetTrainerNoDA)
+    assert gpuload.nnunet.loaders(trainer, host_budget=50_000) == WORKERS
+    assert "of 5 cases" in log_of(trainer) and "gpuload makes" not in log_of(trainer)
+    assert trainer.dataset_class is infer_dataset_class(str(folder))  # so the workers get their unpacked files
+    for options in ({}, {"host_budget": 50_000, "cache_dir": root / "cache"}):
+        assert all(isinstance(made, Batches) for made in gpuload.nnunet.loaders(trainer, **options))
+
+
+def test_workers_are_kept_for_a_cpu_step_in_2d(root, workers):
+    write_dataset(root)
+    trainer = trainer_for(root, "2d", WithCpuStep)
+    assert gpuload.nnunet.loaders(trainer) == WORKERS and "GammaTransform" in log_of(trainer)
+    assert all(isinstance(made, Batches) for made in gpuload.nnunet.loaders(trainer_for(root, kind=WithCpuStep)))
+
+
+@pytest.mark.cuda
+def test_workers_are_kept_where_threads_would_fill_the_card(root, workers, gpu, monkeypatch):
+    write_dataset(root)
+    batches = Batches(stock_loaders(trainer_for(root, kind=WithCpuStep))[0], device="cuda")
+    batch, device = next(batches), get_device("cuda")
+    size, memory = sum(tensor.nbytes for tensor in (batch["data"], *batch["target"])), device.memory()
+    for card, is_too_small in ((41 * size, False), (39 * size, True)):
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "memory", lambda card=card: memory._replace(total=card))
+            assert ("of VRAM" in str(batches.why_workers_are_better())) == is_too_small
+    batches.close()
