@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from gpuload import io
 from gpuload.cache.fingerprint import Digest, texts_in
-from gpuload.primitives.items import Key, is_image, unpacked
+from gpuload.primitives.items import Form, Key, is_image, unpacked
 from gpuload.primitives.steps import Placed, Step, keys_written
+from gpuload.transforms.fusing import Fused
 from gpuload.transforms.utility.loading import revisions
 
 # A larger folder is no single scan, and would be too slow to list for every sample.
@@ -39,6 +40,7 @@ class Identity(NamedTuple):
     digest: str
     files: list[FileState]
     passed: dict[Key, Any]
+    form: Form
     read: list[tuple[Key, Any]]
     paths: list[str]
     traits: tuple[Any, ...]
@@ -80,9 +82,15 @@ class Identifier:
             named = (step.arguments.items() for _, step, _ in indexers)  # type: ignore[attr-defined]
             self._read |= {value for pairs in named for name, value in pairs if name.endswith("indices_key")}
         self._guarded = guarded
+        self._fuses_whole_items = any(isinstance(step, Fused) and step.written_keys() is None for _, step, _ in head)
+        self._copied_from = frozenset() if self.has_own_steps else _keys_before_loading(head)
 
     def paths(self, item: Any) -> list[str]:
-        return [path for step in self._loaders for path in step.paths(item)]
+        paths = [path for step in self._loaders for path in step.paths(item)]
+        if self._copied_from:
+            named = [value for key, value in unpacked(item)[1].items() if key in self._copied_from]
+            paths += [path for path in map(os.path.expanduser, texts_in(named)) if _is_further_file(path, paths)]
+        return paths
 
     def passed(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
         """Those of a sample's values that the head cannot read."""
@@ -112,15 +120,15 @@ class Identifier:
         if marks:
             state.text(marks)
         traits = name, unguarded, marks, *["another reader"] * len(self._readers)
-        return Identity(state.hash.hexdigest(), files, passed, read, paths, traits)
+        return Identity(state.hash.hexdigest(), files, passed, form, read, paths, traits)
 
     def by_content(self, identity: Identity, source_hash: str) -> str:
         """A digest that stays the same when the files are copied, moved or touched. `source_hash` covers their bytes.
 
-        A step of the user's own may read a class from a folder's name, so with one of those the paths still count.
+        The user's code may read a class from a folder's name, fused or not, so with that the paths still count.
         """
         names, read = [path for path, *_ in identity.files], identity.read
-        if not self.has_own_steps:
+        if not (self.has_own_steps or (self._fuses_whole_items and identity.form is dict)):
             # Of a listed file only the ending matters. Names within a folder may decide the order of its slices.
             listed = set(map(os.path.abspath, identity.paths))
             names = [_endings(path) if path in listed else os.path.basename(path) for path in names]
@@ -130,6 +138,22 @@ class Identifier:
         state.text(source_hash, names, [size for _, size, *_ in identity.files], identity.traits)
         state.values(read)
         return state.hash.hexdigest()
+
+
+def _keys_before_loading(head: Sequence[Placed]) -> frozenset[Key]:
+    """The keys of the steps that may hand a path to a later loader, as CopyItemsd does."""
+    found, loaded = frozenset[Key](), frozenset[Key]()
+    for _, step, _ in reversed(head):
+        keys = step.written_keys() or frozenset()
+        if step.preparation() is not None:
+            loaded |= keys
+        elif keys & (loaded | found):
+            found |= keys
+    return found
+
+
+def _is_further_file(path: str, paths: Sequence[str]) -> bool:
+    return os.path.exists(path) and os.path.abspath(path) not in map(os.path.abspath, paths)
 
 
 def _endings(path: str) -> str:

@@ -146,3 +146,18 @@ def test_pruning_to_a_size_keeps_what_was_used_last(tmp_path):
     np.testing.assert_array_equal([run(files, cache) for files in (a, b, a)], [1, 1, 0])
     CliRunner().invoke(cache_app, ["prune", str(cache), "--max-size", str(room_for(1))])
     assert [run(a, cache), run(b, cache)] == [0, 1]
+
+
+def test_a_fused_function_may_read_a_class_from_the_path(tmp_path):
+    steps = [T.LoadImaged("image"), lambda item: {**item, "is_ill": int("/ill/" in item["path"])}]
+    for name in "ill", "well":
+        [item] = scans(tmp_path / name, [0])
+        dataset = gpuload.PersistentDataset([item | {"path": str(item["image"])}], steps, tmp_path / "cache", **OPTIONS)
+        assert dataset[0]["is_ill"] == (name == "ill")
+        assert dataset.cache.stats().disk_items == 1 and len(dataset.cache.split.head) == 2
+
+
+def test_a_file_whose_path_is_copied_to_the_loaded_key_is_followed(tmp_path):
+    path, steps = tmp_path / "a.nii", [T.CopyItemsd("path", names="image"), T.LoadImaged("image")]
+    for seed, decoded in (0, 1), (0, 0), (1, 1):
+        assert run([{"path": save_nifti(path, volume((4, 4, 4), seed))}], tmp_path / "cache", steps=steps) == decoded
