@@ -82,7 +82,8 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         self._ahead: deque[Future[tuple[Any, Any]]] = deque()
         self.cache.fill()  # so that a damaged case is reported before training starts
         self._has_disk = cache_dir is not None
-        self._ahead_bytes = threads * bytes_in(next(self._iterators[0]))
+        first = self._made(self._iterators[0])[0] if threads else next(self._iterators[0])
+        self._ahead_bytes = threads * bytes_in(first)
 
     def why_workers_are_better(self) -> str | None:
         """Why nnU-Net's own workers would be faster or safer than this, if it may start any."""
@@ -104,8 +105,9 @@ class Batches(MultiThreadedAugmenter):  # type: ignore[misc]
         return None
 
     def _made(self, iterator: Iterator[Any]) -> tuple[Any, Any]:
-        """A batch, and the event after which it is ready."""
-        return next(iterator), self._device.record_event()
+        """A batch, and the event after which it is ready. Its copies to the CPU do not queue behind training."""
+        with self._device.side_stream("fill"):
+            return next(iterator), self._device.record_event()
 
     def __next__(self) -> dict[str, Any]:
         if not self._iterators:

@@ -288,6 +288,19 @@ def test_a_step_without_a_kernel_runs_only_on_the_samples_that_drew_it(threads, 
     assert (threading.current_thread().name in calls) == (threads == 0)
 
 
+@pytest.mark.cuda
+def test_threads_do_not_wait_for_the_training_step(root, monkeypatch, gpu):
+    write_dataset(root)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "2")
+    loader = stock_loaders(trainer_for(root))[1]
+    loader.transforms.transforms.insert(0, Stamp([]))
+    batches = Batches(loader, device="cuda")
+    with gpu.never_waiting():
+        made = first(batches, 12)
+    assert all((batch["data"][:, 0, 0, 0, 0] == 100).all() for batch in made)
+    batches.close()
+
+
 class Darker(GammaTransform):
     def _apply_to_image(self, img, **params):
         return img * 0 - 1
