@@ -70,6 +70,8 @@ class Contents:
     regroup: Regroup | None = None
     # Whether `regroup` takes lists of finished items, and not collated batches.
     regroups_items: bool = False
+    # Whether one of its passes can begin in one epoch of the loop and end in the next.
+    outlasts_epochs: bool = False
     # It `has_workers` of its own, and `read` makes one of those batches with its own code.
     has_workers: bool = False
     read: Callable[[list[int]], Any] | None = None
