@@ -120,7 +120,8 @@ class MemoryCache:
                 entries = self.packing.packed(entries)
             if (node := self.usable_node) is not None:
                 self._enter_from(node, node.adopt(samples[wanted].tolist()))
-                small = (self.tiers.value_bytes[:, np.where(wanted, samples, 0)] <= SMALL_VALUE_BYTES).all(axis=0)
+                most = np.maximum(np.diff(entries.slabs[0].bounds), SMALL_VALUE_BYTES)
+                small = (self.tiers.value_bytes[:, np.where(wanted, samples, 0)] <= most).all(axis=0)
                 for first, end in _runs(small & self._slower_than(Tier.HOST, samples)):
                     self._enter_from(node, node.keep(entries, first, end))
             self._place(entries, _BOTH, self._slower_than(Tier.HOST, samples))

@@ -19,7 +19,7 @@ from gpuload.cache.budgets import accounts_lock
 from gpuload.cache.entries import ADDRESS, Entries, Slab, Structure, Tier
 from gpuload.cache.fingerprint import digest
 from gpuload.cache.identity import Identity
-from gpuload.cache.memory_tiers import MemoryTiers, relocated
+from gpuload.cache.memory_tiers import SMALL_VALUE_BYTES, MemoryTiers, relocated
 from gpuload.cache.node_memory import NodeMemory, Record, record_bytes
 from gpuload.cache.shared_rows import put_values
 from gpuload.primitives.history import Meta, Provenance
@@ -90,6 +90,7 @@ class NodeTier:
         self._unfinished: list[Record] = []
         self._places: dict[int, list[tuple[str, Record, int]]] = {}
         self._opened: dict[Record, Entries] = {}
+        self._copy_costs: dict[Record, int] = {}
         self._guard = threading.Lock()
 
     @classmethod
@@ -115,10 +116,8 @@ class NodeTier:
         count = int(sizes.searchsorted(tiers.room(Tier.HOST), side="right"))
         while count and (header := self._header(entries, first, first + count)) is not None:
             size = record_bytes(len(header), max(int(sizes[count - 1]), 1))
-            with accounts_lock():
-                is_charged = self._is_open and tiers.charge_host(size)
-                self.written_bytes += size * is_charged
-            if not is_charged:  # the header takes room too
+            size += self._copy_cost(source.samples[first : first + count])
+            if not self._charge(size):  # the header takes room too
                 count = min(count - 1, count * tiers.room(Tier.HOST) // size) * self._is_open
                 continue
             try:
@@ -130,8 +129,19 @@ class NodeTier:
             return self._enter(written, np.arange(count))
         return np.zeros(0, np.int64)
 
+    def _copy_cost(self, samples: Array) -> int:
+        """Each rank holds the values beside the images for itself, and pays for those that are not small."""
+        sizes = self._tiers.value_bytes[Tier.HOST, samples]
+        return int(sizes[sizes > SMALL_VALUE_BYTES].sum())
+
+    def _charge(self, size: int) -> bool:
+        with accounts_lock():
+            is_charged = self._is_open and self._tiers.charge_host(size)
+            self.written_bytes += size * is_charged
+        return is_charged
+
     def adopt(self, samples: list[int]) -> Array:
-        """Maps those of `samples` that other ranks have written, which costs this rank's budget nothing."""
+        """Maps those of `samples` that other ranks have written. Their images cost this rank's budget nothing."""
         adopted = [np.zeros(0, np.int64)]
         try:
             adopted += [self._enter(entries, np.array(rows)) for entries, rows in self._find(samples)]
@@ -167,7 +177,7 @@ class NodeTier:
             put_values(rows, row, dict.fromkeys(identity.passed))  # each rank has its own
             digests.append(identity.digest)
         file = io.BytesIO()
-        pickle.dump(list(zip(samples.tolist(), digests, strict=True)), file)
+        pickle.dump((self._copy_cost(samples), list(zip(samples.tolist(), digests, strict=True))), file)
         try:
             _Pickler(file, self._device.place).dump((rows, samples, slab.bounds[first : end + 1] - slab.bounds[first]))
         except Exception:  # pickle raises almost any type
@@ -191,7 +201,8 @@ class NodeTier:
             if not self._memory.is_committed(record):  # a rank that was killed leaves it so for good
                 self._unfinished.append(record)
                 continue
-            for row, (sample, its_digest) in enumerate(pickle.loads(self._memory.header(record))):
+            self._copy_costs[record], listed = pickle.loads(self._memory.header(record))
+            for row, (sample, its_digest) in enumerate(listed):
                 self._places.setdefault(sample, []).append((its_digest, record, row))
 
     def _open(self, record: Record) -> Entries:
@@ -213,6 +224,8 @@ class NodeTier:
             for sample in filter(self._places.__contains__, samples):
                 identity = self._identify(sample)
                 for _, record, row in [place for place in self._places[sample] if place[0] == identity.digest][:1]:
-                    put_values(self._open(record), row, identity.passed)
-                    found.setdefault(record, []).append(row)
+                    cost = 0 if record in self._opened else self._copy_costs[record]
+                    if not cost or self._charge(cost):
+                        put_values(self._open(record), row, identity.passed)
+                        found.setdefault(record, []).append(row)
             return [(self._opened[record], rows) for record, rows in found.items()]

@@ -134,6 +134,18 @@ def test_the_old_memory_counts_against_the_budget_while_a_new_list_takes_over(ra
     assert_as_alone([dataset], files[::-1], epochs=1)
 
 
+def test_images_are_shared_beside_large_values_that_each_rank_pays_for(rank, files):
+    step = gpuload.deterministic(lambda item: item | {"large": volume((1, 32, 32, 32)), "list": np.zeros(5000)})
+    ranks = [rank(files, steps=[recipe()[0], step], host_budget=size) for size in ("100MB", "100MB", 30_000)]
+    for dataset in ranks:
+        dataset.cache.fill()
+    writer, reader, poor = (dataset.cache.stats() for dataset in ranks)
+    assert (writer.decoded, reader.decoded, reader.host_items) == (SCANS, 0, SCANS)
+    assert 40_000 * SCANS < reader.host_bytes < 45_000 * SCANS and poor.host_items == poor.host_bytes == 0
+    ranks[1].cache.set_budget(host=0)
+    assert ranks[1].cache.stats().host_items == ranks[1].cache.stats().host_bytes == 0
+
+
 def test_values_that_cannot_be_sent_stay_with_their_rank(rank, files):
     step = gpuload.deterministic(lambda item: item | {"lock": threading.Lock()})
     for dataset in [rank(files, steps=[recipe()[0], step]) for _ in range(2)]:
