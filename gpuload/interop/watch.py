@@ -122,9 +122,9 @@ class ArgumentWatch:
 
 
 class Reseeding(NamedTuple):
-    """`seed` stands for the state of a new generator. `is_whole` is whether each translated step got one."""
+    """`generator` is a new one. `is_whole` is whether each translated step has got one."""
 
-    seed: int
+    generator: Any
     is_whole: bool
 
 
@@ -137,8 +137,8 @@ class SeedWatch:
         deciding = [*owners, *(own[0] for own in steps if len(own) == 1)]
         seeded = [o for o in deciding if any(adapter.is_seeded(o, loader) for adapter in (PLAIN, *adapters()))]
         places = _ask(lambda adapter, owner: adapter.generators(owner), seeded[:1])
-        # This is the seed that the user gave before the loader was made.
-        self.first_seed = _seed_from(getattr(*places[0])) if places else None
+        # This is the generator that the user seeded before the loader was made.
+        self.seeded_before = getattr(*places[0]) if places else None
 
     def watches(self, owners: Sequence[Any]) -> bool:
         return list(map(id, owners)) == list(map(id, self._owners))
@@ -164,12 +164,12 @@ class SeedWatch:
         if not new:
             return None
         is_whole = all(step in new or owner in new for step, owner in self._seeded_by)
-        return Reseeding(_seed_from(next(iter(new.values()))), is_whole)
+        return Reseeding(next(iter(new.values())), is_whole)
 
 
 def generator_states(places: Sequence[Place]) -> list[int | None]:
     """Returns a number for the state of the generator at each place."""
-    return [None if (generator := getattr(*place)) is None else _seed_from(generator) for place in places]
+    return [None if (generator := getattr(*place)) is None else seed_from(generator) for place in places]
 
 
 def _draws(step: Any) -> bool:
@@ -177,10 +177,14 @@ def _draws(step: Any) -> bool:
     return type(step) is not Compose and any(adapter.is_random(step) for adapter in (PLAIN, *adapters()))
 
 
-def _seed_from(generator: Any) -> int:
+def seed_from(generator: Any, advances: bool = False) -> int:
+    """Returns a number for the state of a generator of torch's or NumPy's. If that `advances`, the next one differs."""
     if isinstance(generator, torch.Generator):
-        return torch_seed(generator.clone_state())
-    return int(digest(generator.get_state())[:15], 16)
+        return torch_seed(generator if advances else generator.clone_state())
+    seed = int(digest(generator.get_state())[:15], 16)
+    if advances:
+        generator.random()
+    return seed
 
 
 def _state_of(path: str) -> tuple[int, int, int] | None:

@@ -13,7 +13,7 @@ from gpuload.backend import get_device
 from gpuload.core.errors import DataError
 from gpuload.core.options import Options
 from gpuload.interop.protocol import Contents
-from gpuload.interop.watch import ArgumentWatch, ItemWatch, SeedWatch
+from gpuload.interop.watch import ArgumentWatch, ItemWatch, SeedWatch, seed_from
 from gpuload.loader.delivery import Delivery, on_device
 from gpuload.loader.dispatch import Decision, Dispatcher, tell_once
 from gpuload.loader.epochs import Epochs
@@ -83,9 +83,13 @@ class Pipeline:
             self._seeds.follow_steps(decision.splits)
         else:
             self._seeds = SeedWatch(seeded, decision.splits, self.reference)
-            if (seed := self._seeds.first_seed) is not None and contents and self.follows_torch:
-                self.order.seed_draws(seed, restarts=False)
+            if self._seeds.seeded_before is not None and contents and self.follows_torch:
+                self._draw_from(self._seeds.seeded_before, restarts=False)
         return decision
+
+    def _draw_from(self, generator: Any, restarts: bool) -> None:
+        """Without workers the original would use up the generator, so another loader of the recipe must draw anew."""
+        self.order.seed_draws(seed_from(generator, advances=not (self.original.forks or self.is_native)), restarts)
 
     @property
     def sees_changes(self) -> bool:
@@ -165,7 +169,7 @@ class Pipeline:
         if reseeding is None or not self.sees_changes or (forks and self._worker_seeding.replaces):
             return False
         if reseeding.is_whole or forks:  # Workers that inherit the generators start all of them again.
-            self.order.seed_draws(reseeding.seed, restarts=True)
+            self._draw_from(reseeding.generator, restarts=True)
             return False
         # gpuload draws for all steps from one seed, so it cannot start some of them again and go on with the others.
         effect = "the original dataset makes this epoch, slowly" if self.may_use_original else "that has no effect"

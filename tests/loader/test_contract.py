@@ -145,6 +145,16 @@ def test_a_recipe_that_was_seeded_draws_alike_in_every_run():
     assert both_ways(observe) == ([0, 1, 0, 1, 4, 5],) * 2
 
 
+def test_several_loaders_over_a_recipe_that_was_seeded_once_draw_differently():
+    def observe(wrap):
+        dataset = noisy()
+        dataset.transform.set_random_state(5)
+        loaders = [wrap(torch_data.DataLoader(dataset)) for _ in range(2)]
+        return repeats([*map(draws_of, loaders), draws_of(wrap(torch_data.DataLoader(dataset)))])
+
+    assert both_ways(observe) == ([0, 1, 2],) * 2
+
+
 def test_workers_that_nothing_seeds_repeat_their_draws_as_before(caplog):
     def observe(wrap):
         loader = wrap(torch_data.DataLoader(noisy(), num_workers=1))

@@ -18,7 +18,7 @@ from gpuload.cache.fingerprint import digest
 from gpuload.interop.datasets import reads_items_as
 from gpuload.interop.monai.patches import PatchStream
 from gpuload.interop.monai.translate import cached_by_monai, entries_of
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.origins import Uncacheable, Unsupported
 from gpuload.interop.protocol import Contents, Place
 
 _ITEM_ACCESS = ("_transform", "_load_cache_item", "_pre_transform", "_post_transform", "_cachecheck")
@@ -28,6 +28,8 @@ def contents(dataset: Any, loader: Any = None) -> Contents | None:
     """Describes one of MONAI's datasets, unless it is of a subclass that reads its items in its own way."""
     if isinstance(dataset, D.PatchDataset) and type(dataset).__iter__ is D.PatchDataset.__iter__:
         return _of_patches(dataset, loader)
+    if isinstance(dataset, D.SmartCacheDataset) and len(dataset) < len(dataset.data):
+        raise Uncacheable("a SmartCacheDataset swaps its samples between epochs")
     readers = {
         D.LMDBDataset: _on_disk,
         D.CacheNTransDataset: _on_disk,
