@@ -95,7 +95,8 @@ def loaders(
     seeds = derive(torch_seed() if seed is None else seed, trainer.local_rank, trainer.current_epoch, [0, 1]).tolist()
     made: dict[str, Batches] = {}
     for loader, count, own_seed, purpose in zip(stock, counts, seeds, ("training", "validation"), strict=True):
-        budgets = {name: _part(options[name], name, count / sum(counts)) for name in ("vram_budget", "host_budget")}
+        share = count / sum(counts)
+        budgets: dict[str, Any] = {name: _part(options[name], name, share) for name in ("vram_budget", "host_budget")}
         made[purpose] = Batches(loader, device=trainer.device, **options | budgets, seed=own_seed)
         if reason := made[purpose].why_workers_are_better():
             for batches in made.values():
