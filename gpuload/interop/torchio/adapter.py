@@ -125,6 +125,7 @@ def _of_queue(queue: Any, loader: Any) -> Contents:
         places=(*contents.places, *((queue, n) for n in _QUEUE_SETTINGS), *((sampler, n) for n in vars(sampler))),
         batch_sampler=BatchSampler(order, at_a_time, drop_last=False),
         regroup=served.regroup,
+        outlasts_epochs=True,
         has_workers=bool(queue.num_workers),
         read=served.read,
         form=PatchLists(),

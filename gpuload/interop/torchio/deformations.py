@@ -62,6 +62,13 @@ def one_of_axes(volume: Volume, name: str, axes: Sequence[int]) -> Array:
     return np.asarray(listed[volume.scope.draws.choice(name, weights)])
 
 
+def _require_one_shape(trace: Trace) -> None:
+    """TorchIO refuses to warp a subject whose images differ in shape, even those that the step leaves alone."""
+    first, *others = (trace[name] for name in image_names(trace))
+    for other in others:
+        other.require((other.shape == first.shape).all(axis=0), lambda _: f"its shape is not that of {first.key!r}")
+
+
 @lru_cache(_REMEMBERED_GRIDS)
 def _world_axes(affine: bytes) -> Array:
     """The world axis that each voxel axis lies nearest to."""
@@ -104,6 +111,7 @@ class RandomAffine(SubjectStep):
     center: str
     default_pad_value: Any
     default_pad_label: float
+    check_shape: bool
     image_interpolation: str
     label_interpolation: str
 
@@ -111,6 +119,11 @@ class RandomAffine(SubjectStep):
         require_known_interpolation(self.image_interpolation, self.label_interpolation)
         fill = self.default_pad_value
         require(is_number(fill) or fill == "minimum", f"gpuload has no default_pad_value={fill!r}")
+
+    def lower_images(self, trace: Trace, names: list[Key]) -> None:
+        if self.check_shape:
+            _require_one_shape(trace)
+        super().lower_images(trace, names)
 
     def changed(self, volume: Volume, trace: Trace) -> Volume:
         draws, affines = trace.draws, volume.history.affines
@@ -170,6 +183,7 @@ class RandomElasticDeformation(SubjectStep):
         return super().names(trace) if any(self.max_displacement) else []
 
     def lower_images(self, trace: Trace, names: list[Key]) -> None:
+        _require_one_shape(trace)
         locked = [self.num_locked_borders] * 2  # TorchIO leaves the borders of the third axis free
         drawn = control_points(trace.scope, self.num_control_points, np.array(self.max_displacement), locked)
         for name in names:

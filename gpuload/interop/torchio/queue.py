@@ -89,9 +89,15 @@ class PatchQueue:
         cut = (islice(queue.sampler(queue.subjects_dataset[index]), self._counts[index]) for index in indices)
         return [list(map(_as_patch, patches)) for patches in cut]
 
+    def _stop_idle_workers(self) -> None:
+        """A Queue starts its workers as it is made. They would hold their subjects, and the recipe of that time."""
+        if self._queue.num_workers and not self._queue._num_sampled_subjects:
+            self._queue._subjects_iterable = None  # It starts others if it is ever read.
+
     def _next_subject(self, start_pass: Callable[[], Iterator[Any]]) -> Patches:
         if not self._subjects:
             if (some := next(self._pass, None)) is None:
+                self._stop_idle_workers()
                 self._pass, self._taken = start_pass(), 0
                 some = next(self._pass)
             self._subjects += self._parked(some)

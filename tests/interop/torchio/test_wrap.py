@@ -1,6 +1,7 @@
 """TorchIO's loaders through wrap, against the same loaders unwrapped."""
 
 import copy
+import multiprocessing
 import pickle
 import sys
 import types
@@ -274,6 +275,32 @@ def test_changes_between_epochs_are_followed():
         list(wrapped)
         change()
         assert_alike(list(wrapped), list(loader))
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": False}])
+def test_a_queue_follows_a_new_recipe(subjects, options):
+    wrapped = gpuload.wrap(of_queue(subjects, None, length=15, batch_size=5), **options)
+    for highest in (300, 100):
+        list(wrapped)
+        wrapped.dataset.subjects_dataset.set_transform(tio.Clamp(-2000, highest))
+        assert max(batch["t1"]["data"].max() for batch in wrapped) == highest
+
+
+def test_a_queues_first_workers_do_not_outlive_their_recipe(subjects):
+    others = set(multiprocessing.active_children())
+    wrapped = gpuload.wrap(of_queue(subjects, None, length=15, num_workers=1))
+    list(wrapped)
+    assert set(multiprocessing.active_children()) <= others
+    wrapped.dataset.subjects_dataset.set_transform(doubled)
+    assert all("twice" in batch for batch in wrapped)
+    assert "workers run doubled" in str(wrapped.plan)
+
+
+@pytest.mark.parametrize("step", [tio.RandomAffine(), tio.RandomElasticDeformation(max_displacement=1)], ids=type)
+def test_a_warp_of_images_that_differ_in_shape_raises_torchios_error(step):
+    subject = tio.Subject(t1=phantom().t1, parts=phantom(shape=SHAPE).parts)
+    with pytest.raises(RuntimeError, match="More than one value"):
+        next(iter(gpuload.wrap(of_dataset([subject], step))))
 
 
 def test_the_loop_owns_its_batches(subjects):
