@@ -180,3 +180,16 @@ class PassIterator(Iterator[Any]):
         if isinstance(error, StopIteration):
             raise RuntimeError("a step raised StopIteration") from error
         raise error
+
+
+class Regrouped(Iterator[Any]):
+    """The batches that a dataset makes out of its own passes. Like torch's iterator, it has its loader's length."""
+
+    def __init__(self, batches: Iterator[Any], loader: Any) -> None:
+        self._batches, self._loader = batches, loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        return next(self._batches)

@@ -22,7 +22,7 @@ from gpuload.interop.adapters import adapters
 from gpuload.interop.datasets import datasets_in
 from gpuload.loader.collate import list_data_collate
 from gpuload.loader.indexing import CachedItems
-from gpuload.loader.iterator import PassIterator
+from gpuload.loader.iterator import PassIterator, Regrouped
 from gpuload.loader.order import epoch_sampler
 from gpuload.loader.pipeline import Pipeline
 from gpuload.loader.preview import preview
@@ -154,7 +154,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if sampler is not None:
             sampler.set_epoch(epoch)
             self._pipeline.epochs.follow_sampler(sampler)
-        self._pipeline.epochs.replay(epoch)
+        epochs, contents = self._pipeline.epochs, self._pipeline.regrouped
+        # A queue may have begun that epoch's pass already, and would then draw the same twice.
+        (epochs.follow if contents is not None and contents.outlasts_epochs else epochs.replay)(epoch)
 
     def _epoch_sampler(self) -> Any:
         pipeline = self._pipeline
@@ -188,7 +190,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         assert contents.regroup is not None and self.batch_sampler is not None
         passes = partial(PassIterator, pipeline, self, contents.batch_sampler)
         batches = contents.regroup(passes, map(len, self.batch_sampler))
-        return map(pipeline.delivered, batches) if contents.regroups_items else batches
+        return Regrouped(map(pipeline.delivered, batches) if contents.regroups_items else batches, self)
 
     @property
     def _is_accelerate_prepared(self) -> bool:
