@@ -285,7 +285,9 @@ def test_an_image_datasets_labels_are_taken_by_index_and_followed(paths, held):
 
 
 def test_gpuloads_datasets_take_pairs_with_monais_transforms(paths):
-    dataset = gpuload.CacheDataset([(path, 7) for path in paths], steps(M, M.Lambda(lambda x: x.cumsum(1))), progress=False)
+    dataset = gpuload.CacheDataset(
+        [(path, 7) for path in paths], steps(M, M.Lambda(lambda x: x.cumsum(1))), progress=False
+    )
     assert [fallback.split(":")[0] for fallback in dataset.plan.fallbacks] == ["Lambda"]
     assert (dataset[0][0].shape, dataset[0][1]) == ((1, 9, 10, 11), 7)
 
