@@ -82,20 +82,20 @@ template <int Ranks, int Digits, class Sought> struct NextDigit {
   int shift;
   Sought sought;
 
-  // A fold with no branch in it, so that the loop over lanes around it vectorises.
-  template <int K> static BOTH int first_equal(const u32* bits, u32 high) {
-    if constexpr (K == Ranks) return -1;
-    else return (int)least((u32)first_equal<K + 1>(bits, high), K | -(u32)(high != bits[K]));
+  // Each key has its number in its lowest bits, which are never known. The least difference is therefore the number of
+  // the first equal key, if there is one. A fold with no branch in it, so that the loop over lanes around it vectorises.
+  template <int K> static BOTH u32 least_difference(const u32* numbered, u32 high) {
+    if constexpr (K == Ranks - 1) return high ^ numbered[K];
+    else return least(least_difference<K + 1>(numbered, high), high ^ numbered[K]);
   }
 
   BOTH auto bind(Bases bases, int group) const {
     const SoughtKey* keys = sought.template as<const SoughtKey>(bases) + group * Ranks;
-    struct { u32 bits[Ranks]; } found;
-    UNROLL for (int k = 0; k < Ranks; k++) found.bits[k] = known ? keys[k].bits : 0;
+    struct { u32 numbered[Ranks]; } found;
+    UNROLL for (int k = 0; k < Ranks; k++) found.numbered[k] = (known ? keys[k].bits : 0) | k;
     return [found, known = known, shift = shift](float x) {
-      u32 key = sorting_key(x);
-      int histogram = first_equal<0>(found.bits, key & known);
-      return (histogram * Digits + (int)((key & ~known) >> shift)) | -((histogram < 0) | (x != x));
+      u32 key = sorting_key(x), histogram = least_difference<0>(found.numbered, key & known);
+      return (int)(histogram * Digits + ((key & ~known) >> shift)) | -((histogram >= Ranks) | (x != x));
     };
   }
 };
