@@ -151,7 +151,9 @@ def _read_header(stream: VoxelStream, path: str) -> Any:
     block = stream.read(_NIFTI1.sizeof_hdr)
     if _NIFTI2.sizeof_hdr in (int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")):
         block += stream.read(_NIFTI2.sizeof_hdr - len(block))
-    return _parsed(block, bool(_PAIR_SUFFIX.search(path)))
+    header = _parsed(block, bool(_PAIR_SUFFIX.search(path)))
+    # nibabel moves the origin of an Analyze header by a voxel each time that it works out the affine.
+    return header.copy() if isinstance(header, _ANALYZE) else header
 
 
 # A fill looks at a header for the cache's key, and again to decode. Parsing takes as long as inflating a small scan.
