@@ -254,6 +254,19 @@ def test_a_subject_sampler_decides_the_subjects(subjects):
     assert run(gpuload.wrap) == run(lambda loader: loader)
 
 
+def test_a_queues_iterator_has_a_length(subjects):
+    assert len(iter(gpuload.wrap(of_queue(subjects, None)))) == len(iter(of_queue(subjects, None)))
+
+
+def test_setting_the_epoch_repeats_no_draw_of_a_queue(subjects):
+    wrapped, seen = gpuload.wrap(of_queue(subjects, tio.RandomNoise())), []
+    for epoch in range(4):
+        wrapped.set_epoch(epoch)
+        seen += [numpy(batch["t1"]["data"]) for batch in wrapped]
+    patches = np.concatenate(seen)
+    assert len(np.unique(patches, axis=0)) >= len(patches) - 1  # Two patches of one draw may coincide.
+
+
 def test_files_are_read_once(subjects):
     wrapped = gpuload.wrap(of_queue(subjects, augmented()))
     numbers(wrapped, 3)
