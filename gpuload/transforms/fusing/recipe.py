@@ -67,6 +67,9 @@ class Functions:
         for position, function in self._functions.items():
             function.use(self._bodies[position])
             function.rehearse = self._rehearse
+            loads_later = any(at > position and step.preparation() is not None for at, step, _ in self.original)
+            if loads_later and self._bodies[position].calls[0].on_item:
+                function.give_up("may choose the files that a later step loads, whose changes the cache would not see")
         fault = "the list is empty"
         for index in range(min(len(data), _MOST_TRIES)):
             if not all(function.is_decided for function in self._functions.values()):
