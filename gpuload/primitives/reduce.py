@@ -102,10 +102,10 @@ def audit(volume: Volume) -> Audit:
 
 
 def require_finite(volume: Volume, not_finite: Array) -> None:
-    mend = "SignalFillEmpty() (SignalFillEmptyd for dicts)"
+    remedy = "SignalFillEmpty() (SignalFillEmptyd for dicts)"
     if volume.key is not None:
-        mend = f"SignalFillEmptyd(keys={volume.key!r})"
-    advice = f"Put {mend} right after loading, or repair the file."
+        remedy = f"SignalFillEmptyd(keys={volume.key!r})"
+    advice = f"Put {remedy} right after loading, or repair the file."
     if volume.dtype == torch.float16:
         advice += " Values beyond 65504 become infinite in float16, so scale them before the cast."
     volume.require(not_finite == 0, lambda row: f"{not_finite[row]:.0f} of its voxels are NaN or infinite. {advice}")

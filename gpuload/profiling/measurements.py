@@ -15,7 +15,7 @@ REBUILT = "rebuilt"
 
 
 def caches_of(loader: object) -> list[Cache]:
-    """Several for a ConcatDataset, and none unless gpuload's own engine makes the batches."""
+    """Several for a ConcatDataset, and none unless gpuload itself makes the batches."""
     if not isinstance(loader, DataLoader):
         return []
     whole = loader.cache

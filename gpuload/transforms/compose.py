@@ -168,8 +168,10 @@ class _Branching(Compose):
 
 def _weights(weights: Sequence[float] | float | None, count: int) -> Array:
     values = (1.0,) * count if weights is None else as_tuple(weights)
-    sound = len(values) == count and all(is_number(w) and w >= 0 for w in values) and (any(values) or not count)
-    require(sound, f"weights needs a number from 0 up for each of the {count} transforms, not all 0, got {weights!r}")
+    is_valid = len(values) == count and all(is_number(w) and w >= 0 for w in values) and (any(values) or not count)
+    require(
+        is_valid, f"weights needs a number from 0 up for each of the {count} transforms, not all 0, got {weights!r}"
+    )
     return np.array(values, float)[:, None]
 
 

@@ -40,11 +40,11 @@ _END = (1 << 62,)
 
 def _as_meta_tensor(tensor: torch.Tensor, meta: Any, operations: Any, is_batch: bool, ndim: int) -> torch.Tensor:
     """Skips MetaTensor's constructor, which takes longer than all the rest of a batch."""
-    dressed: torch.Tensor = tensor.as_subclass(MetaTensor)
-    vars(dressed).update(
+    tracked: torch.Tensor = tensor.as_subclass(MetaTensor)
+    vars(tracked).update(
         _meta=meta, _applied_operations=operations, _pending_operations=[], _is_batch=is_batch, _spatial_ndim=ndim
     )
-    return dressed
+    return tracked
 
 
 class MetaTensors(BatchForm):
@@ -108,26 +108,26 @@ class MetaTensors(BatchForm):
     def item(self, sample: Sample, crop: int = 0, until: Position = _END) -> Any:
         """As it would be after the steps before `until`."""
         form, values = unpacked(sample.item)
-        dressed = dict(values)
+        tracked = dict(values)
         for key, value in values.items() if get_track_meta() else ():
             known = sample.known.get(key)
             if type(value) is not torch.Tensor or not self._is_meta(key, known, until):
                 continue
             if known is None:
-                dressed[key] = MetaTensor(value)
+                tracked[key] = MetaTensor(value)
             else:
                 patch = crop % self._crop_count if sample.is_crop and self._crop_count else None
                 meta = item_meta(known, patch, self._loader_of(key))
                 operations = DeferredList(partial(self._operations, key, known, until))
-                dressed[key] = _as_meta_tensor(value, meta, operations, False, known.traits.ndim)
-        return packed(form, dressed)
+                tracked[key] = _as_meta_tensor(value, meta, operations, False, known.traits.ndim)
+        return packed(form, tracked)
 
     def _batch_operations(self, key: Key, rows: Sequence[Known]) -> list[Any]:
         return [DeferredList(partial(self._operations, key, known)) for known in rows]
 
     def batch(self, batch: Any, known: Mapping[Key, Sequence[Known]]) -> Any:
         form, values = unpacked(batch)
-        dressed = dict(values)
+        tracked = dict(values)
         for key, value in values.items() if get_track_meta() else ():
             rows = known.get(key)
             first = None if rows is None else rows[0]
@@ -135,12 +135,12 @@ class MetaTensors(BatchForm):
                 continue
             if rows is None or first is None:
                 meta = blank_meta(len(value))
-                dressed[key] = _as_meta_tensor(value, meta, [[] for _ in range(len(value))], True, 3)
+                tracked[key] = _as_meta_tensor(value, meta, [[] for _ in range(len(value))], True, 3)
             else:
                 meta = rows_meta(rows, self._crop_count, self._loader_of(key))
                 operations = DeferredList(partial(self._batch_operations, key, rows))
-                dressed[key] = _as_meta_tensor(value, meta, operations, True, first.traits.ndim)
-        return packed(form, dressed)
+                tracked[key] = _as_meta_tensor(value, meta, operations, True, first.traits.ndim)
+        return packed(form, tracked)
 
     def for_output(self, output: Output) -> Finish:
         """Works out the metadata of all batches at once, where only kernels have had a hand in them."""
