@@ -1,14 +1,14 @@
-"""A recipe with three Lambdas under `wrap`, beside the same one of built-in steps, and MONAI's CacheDataset."""
+"""A recipe with three Lambdas under `wrap`, beside the same one of built-in steps, and MONAI's CacheDataset, tuned."""
 
 import monai.data
 import monai.transforms as M
 import torch
 
 import gpuload
-from benchmarks import recipes
-from benchmarks.machine import CORES, DEVICE
+from benchmarks import monai_peer, recipes
+from benchmarks.machine import DEVICE
 from benchmarks.scoreboard import Beats, NearLimit, Row
-from benchmarks.timing import OnDevice
+from benchmarks.timing import long_epochs
 from benchmarks.workloads import CT, CT_CROP, TIERS
 
 ROWS = [Row("wrap, ct-crop with three Lambdas", "ms", (Beats("MONAI", 8), NearLimit(1.1)))]
@@ -31,14 +31,15 @@ def built_in():
     )
 
 
-def monai_loader(size, steps, cache_rate=0, **options):
-    recipe = M.Compose([*recipes.ct_head(M), steps[0], *recipes.ct_crop_tail(M), *steps[1:]])
-    dataset = monai.data.CacheDataset(CT.files(size), recipe, cache_rate=cache_rate, num_workers=CORES, progress=False)
-    return monai.data.DataLoader(dataset, batch_size=CT_CROP.batch_size, shuffle=True, **options)
+def after_head(steps):
+    return [steps[0], *recipes.ct_crop_tail(M), *steps[1:]]
 
 
 def wrapped(size, steps):
-    loader = gpuload.wrap(monai_loader(size, steps), device=DEVICE, seed=0, **TIERS["VRAM"])
+    recipe = M.Compose([*recipes.ct_head(M), *after_head(steps)])
+    dataset = monai.data.CacheDataset(CT.files(size), recipe, cache_rate=0, progress=False)
+    original = monai.data.DataLoader(dataset, **long_epochs(dataset, CT_CROP.batch_size))
+    loader = gpuload.wrap(original, device=DEVICE, seed=0, **TIERS["VRAM"])
     CT_CROP.check(next(iter(loader)))
     assert not loader.plan.fallbacks
     return loader
@@ -52,6 +53,8 @@ def test_built_in_steps(size, stopwatch):
     stopwatch.per_batch(ROWS, "limit: built-in steps", wrapped(size, built_in()))
 
 
-def test_original(size, stopwatch):
-    loader = monai_loader(size, with_lambdas(), 1, num_workers=CORES, persistent_workers=True)
-    stopwatch.per_batch(ROWS, "MONAI: CacheDataset", OnDevice(loader))
+@pytest.mark.parametrize("setting", monai_peer.SETTINGS.values(), ids=monai_peer.SETTINGS)
+def test_monai(setting, size, stopwatch):
+    dataset = monai_peer.cached(monai_peer.head_outputs(CT, size), after_head(with_lambdas()), setting)
+    with monai_peer.without_metadata():
+        stopwatch.per_batch(ROWS, setting, monai_peer.loader(dataset, CT_CROP.batch_size, setting))

@@ -11,27 +11,23 @@ import gpuload
 from benchmarks.machine import CORES, DEVICE, ON_GPU
 from benchmarks.recipes import BOTH, MODES
 from benchmarks.scoreboard import Beats, Row
+from benchmarks.timing import long_epochs
 
 SCAN, PATCH, BATCH_SIZE = (240, 224, 208), (128,) * 3, 2
 LOADED = (205,) * 3  # what nnU-Net cuts for this patch, so that a rotation finds voxels
 ROTATION = math.radians(30)
 
-ROW = Row("heavy, VRAM", "ms", (Beats("batchgeneratorsv2", 150),) if ON_GPU else (Beats("MONAI", 5),))
+ROW = Row("heavy, VRAM", "ms", (Beats("batchgeneratorsv2", 150),) if ON_GPU else (Beats("MONAI", 10),))
 
 
 @pytest.fixture(scope="module")
 def scans(size):
-    """Each serves several times in an epoch, so that the peers' workers run at their steady pace."""
     rng, distinct = np.random.default_rng(0), []
     for _ in range(2 if size == "small" else 16):
         label = np.zeros((1, *SCAN), np.int16)
         label[0, 60:150, 70:160, 50:140], label[0, 90:120, 100:130, 80:110] = 1, 2
         distinct.append({"image": rng.standard_normal(label.shape, np.float32) + label, "label": label})
     return distinct
-
-
-def batching(scans):
-    return {"batch_size": BATCH_SIZE, "sampler": list(range(len(scans))) * 16}
 
 
 def check(batch):
@@ -43,7 +39,7 @@ def test_gpuload(scans, stopwatch):
     T = gpuload.transforms
     recipe = T.Compose([T.RandSpatialCropd(BOTH, LOADED), T.nnunet_augmentation(PATCH)])
     dataset = gpuload.CacheDataset(scans, recipe, progress=False, device=DEVICE, vram_budget="8GB", host_budget=0)
-    with closing(gpuload.DataLoader(dataset, seed=0, **batching(scans))) as loader:
+    with closing(gpuload.DataLoader(dataset, seed=0, **long_epochs(scans, BATCH_SIZE))) as loader:
         check(next(iter(loader)))
         stopwatch.per_batch([ROW], "gpuload", loader)
         assert not loader.plan.fallbacks
@@ -65,7 +61,7 @@ class Peer(torch.utils.data.Dataset):
 class InWorkers:
     def __init__(self, scans, augment):
         options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": ON_GPU}
-        self.loader = torch.utils.data.DataLoader(Peer(scans, augment), **batching(scans), **options)
+        self.loader = torch.utils.data.DataLoader(Peer(scans, augment), **long_epochs(scans, BATCH_SIZE), **options)
 
     def __len__(self):
         return len(self.loader)
