@@ -2,6 +2,7 @@
 
 import monai.data
 import monai.transforms as M
+import pytest
 import torch
 
 import gpuload
