@@ -175,7 +175,7 @@ class _ClassLists(_Listing):
         if self.max_samples_per_class:
             classes = thinned(classes, count, self.max_samples_per_class)
         if classes.channels > 1:  # a voxel may be in several classes
-            classes, count = centres.class_weights(classes, count).but(dtype=torch.bool, device="cpu"), 0
+            classes, count = centres.class_weights(classes, count).but(dtype=torch.bool), 0
         return [classes.changed().but(deliver="class indices", tracked=False, classes=count)]
 
 
