@@ -204,7 +204,7 @@ def _compared(ours: Any, theirs: Any, sample: int, is_label: Callable[[Key], boo
 def _dice(ours: torch.Tensor, theirs: torch.Tensor) -> float | None:
     """Returns the lowest of any class but the background, or None for values that are no classes."""
     ours, theirs = ours.double(), theirs.double()
-    classes = torch.cat([ours.unique(), theirs.unique()]).unique()
+    classes = torch.unique(torch.cat([torch.unique(ours), torch.unique(theirs)]))
     if not ours.ndim or len(classes) > _MOST_CLASSES or (classes != classes.round()).any():
         return None
     masks = ((ours == value, theirs == value) for value in classes if value)

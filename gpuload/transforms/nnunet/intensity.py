@@ -55,7 +55,7 @@ class _ByChannel(RandomTransform):
 
     def apply(self, volume: Volume) -> Volume:
         drawn = _channel_draws(volume, "coin")[:, 0] < self.channel_prob
-        with volume.scope.only(None if self.channel_prob >= 1 else drawn.any(axis=0)):
+        with volume.scope.only(None if self.channel_prob >= 1 else np.asarray(drawn.any(axis=0))):
             return self.changed(pointwise.cast(volume, torch.float32), drawn)
 
     def _factors(self, volume: Volume, drawn: Mask) -> Array:
@@ -112,7 +112,7 @@ class ChannelGammad(DictForm, form=ChannelGamma): ...
 
 
 def _blur_radius(sigma: Array) -> Array:
-    return (3 * sigma + 0.25).astype(np.int64)
+    return np.asarray(3 * sigma + 0.25, np.int64)
 
 
 class ChannelBlur(_ByChannel):

@@ -58,7 +58,7 @@ class SamplePatch(RandomTransform):
 
     def _forced_rows(self, scope: Scope) -> Mask:
         if self.forced:
-            return np.array(self.forced)[scope.rows.slot % len(self.forced)]
+            return np.asarray(np.array(self.forced)[scope.rows.slot % len(self.forced)])
         return np.asarray(scope.draws.uniform("forced")[0] < self.forced_prob)
 
     def _corners(self, scope: Scope, shape: Array, flat: Array) -> Array:
