@@ -23,6 +23,8 @@ import torch
 
 from gpuload.primitives.items import Key
 from gpuload.transforms.bodies import Call
+from gpuload.transforms.fusing.guards import guard_classes, require_no_memory
+from gpuload.transforms.fusing.numpy_rules import ByNumPysRules
 from gpuload.transforms.fusing.terms import Refused
 
 # Stand-ins lack these, so a function that asks for them could take another branch than it does on a real image.
@@ -149,7 +151,8 @@ def _in_aten(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
             raise Refused(f"calls {name}")
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        return make_fx(torch.func.functionalize(module), tracing_mode="symbolic")(*examples)
+        run = torch.func.functionalize(lambda *inputs: ByNumPysRules(module).run(*inputs))
+        return make_fx(run, tracing_mode="symbolic")(*examples)
 
 
 def _refusal(error: BaseException) -> Refused:
@@ -182,14 +185,12 @@ class Reader:
     def __init__(self) -> None:
         import torch._dynamo
 
-        if torch.__version__ < "2.13":  # 2.11 does not guard the defaults of a function that is swapped for another
-            raise Refused("can be fused only with torch 2.13 or later")
         # Dynamo keeps its readings with the code object, so each step needs its own.
         entry = types.FunctionType(_entry.__code__.replace(), globals())
         self._compiled = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=True)
         self._known = torch._dynamo.run(entry)
         self._lock = threading.RLock()
-        self._calls: Sequence[Call] = ()
+        self._example = Example((), (), (), ())
         self._chosen: tuple[Reading, tuple[Any, ...]] | None = None
 
     def _backend(self, module: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -199,7 +200,9 @@ class Reader:
         traced = [code for code in context.traced_code if not code.co_filename.startswith((__file__, _TORCH))]
         _require_blind(names, traced)
         _require_sound_searches(traced)
-        _require_own_globals(self._calls, names)
+        _require_own_globals(self._example.calls, names)
+        require_no_memory(names)
+        guard_classes(list(guards), traced, {"L": self._example._asdict(), "G": globals()})
         for guard in list(guards):
             if guard.create_fn_name() in _THREAD_GUARDS:
                 guards.inner.discard(guard)
@@ -228,7 +231,7 @@ class Reader:
 
     def read(self, example: Example) -> Match:
         """Numbers stay inputs of the graph where they can, so that a change in one needs no new reading."""
-        self._calls = example.calls
+        self._example = example
         _require_own_globals(example.calls)
         try:
             return self._read(example, fixes_numbers=False)
@@ -244,6 +247,7 @@ class Reader:
             "recompile_limit": 256,  # the step gives up long before
             "replay_side_effects": True,
             "side_effect_replay_policy": "error",
+            "skip_guards_on_constant_func_defaults": False,
             "specialize_float": fixes_numbers,
             "specialize_int": fixes_numbers,
             "suppress_errors": False,

@@ -104,6 +104,9 @@ def _outer(tensor: torch.Tensor) -> torch.Tensor:
         raise Refused(
             f"uses a tensor from outside that is not a plain one of at most {MOST_CHANNELS} numbers on the CPU"
         )
+    # Even workers that persist see a change in such a tensor.
+    if tensor.is_shared():  # type: ignore[no-untyped-call]
+        raise Refused("uses a tensor in shared memory")
     return tensor
 
 

@@ -1,5 +1,6 @@
 """The user's functions as kernels, in gpuload's datasets and under wrap."""
 
+import functools
 import pickle
 import random
 import subprocess
@@ -135,6 +136,44 @@ def test_a_variable_is_read_again_before_each_batch(kind):
             gain.value += 1
     assert_same(loader.dataset[0]["image"], IMAGES[0] * 5)
     assert loader.plan.fallbacks == [] and not loader.cache.split.head
+
+
+def test_a_change_on_a_class_is_seen():
+    class Settings:
+        gain = 2
+
+    class Step:
+        def shifted(self, image):
+            return image + 1
+
+        def __call__(self, item):
+            return item | {"image": self.shifted(item["image"]) * Settings.gain}
+
+    loader = loader_of(Step())
+    assert_same(images_of(loader), (torch.stack(IMAGES) + 1) * 2)
+    Settings.gain = 3
+    assert_same(images_of(loader), (torch.stack(IMAGES) + 1) * 3)
+    Step.shifted = lambda self, image: image + 5
+    assert_same(images_of(loader), (torch.stack(IMAGES) + 5) * 3)
+    assert loader.plan.fallbacks == []
+
+
+def test_a_function_that_remembers_its_results_keeps_giving_them():
+    now = {"gain": 2.0}
+    gain = functools.cache(lambda: now["gain"])
+    loader = loader_of(T.Lambdad("image", lambda x: x * gain()))
+    for _ in range(2):
+        assert_same(images_of(loader), torch.stack(IMAGES) * 2)
+        now["gain"] += 1
+
+
+def test_a_tensor_in_shared_memory_reaches_workers_that_persist():
+    gain = torch.ones(1).share_memory_()
+    dataset = monai.data.Dataset([torch.ones(1, 4, 5)], M.Lambda(lambda x: x * gain))
+    loader = gpuload.wrap(monai.data.DataLoader(dataset, num_workers=1, persistent_workers=True), device="cpu")
+    for expected in (1, 2):
+        assert [float(batch.mean()) for batch in loader] == [expected]
+        gain += 1
 
 
 def test_a_function_that_keeps_needing_new_translations_goes_back_to_python():
