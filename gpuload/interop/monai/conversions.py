@@ -1,4 +1,4 @@
-"""FromMetaTensord and ToMetaTensord, which move MONAI's metadata about and leave the voxels alone."""
+"""The conversions that move MONAI's metadata about and leave the voxels alone."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from monai.data import get_track_meta
 
 from gpuload import transforms as T
 from gpuload.interop.monai.meta_tensors import MetaTensors, from_meta_tensors
@@ -52,3 +54,20 @@ class FromMetaTensord(OnMetadata, T.FromMetaTensord): ...
 
 
 class ToMetaTensord(OnMetadata, T.ToMetaTensord): ...
+
+
+class ToTensord(T.ToTensord):
+    """With `track_meta=False` it notes itself in `<key>_transforms`, where MONAI's `inverse` looks."""
+
+    def written_keys(self) -> frozenset[Key] | None:
+        return frozenset([*self.keys, *(f"{key}_transforms" for key in self.keys)])
+
+    def lower(self, trace: Trace) -> None:
+        super().lower(trace)
+        theirs = next(iter(originals_of(self).values()))
+        for key in self.present(trace) if get_track_meta() and theirs.tracing else ():
+            values, name = trace.values[key], f"{key}_transforms"
+            shapes = values.full_shape().T.tolist() if isinstance(values, Volume) else map(np.shape, values)
+            notes = (theirs.get_transform_info() | {"orig_size": tuple(shape[1:]), "lazy": False} for shape in shapes)
+            earlier: Any = trace.values.get(name, [()] * trace.scope.count)
+            trace[name] = column([*before, note] for before, note in zip(earlier, notes, strict=True))

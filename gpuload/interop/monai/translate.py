@@ -11,7 +11,7 @@ import torch
 from monai.transforms.traits import RandomizableTrait, ReduceTrait
 
 from gpuload import transforms as T
-from gpuload.interop.monai import conversions, lazy, meta_dicts, readers
+from gpuload.interop.monai import conversions, lazy, meta_dicts, readers, relabel
 from gpuload.interop.monai.arguments import (
     arguments_of,
     defaults_of,
@@ -151,6 +151,9 @@ class _Translator:
         kind = type(entry)
         if isinstance(entry, lazy.LazyRun):
             return lazy.translated_run(entry, self._translated)
+        if relabel.is_relabeld(kind):
+            self._require_usual_input(entry, entry.keys)
+            return standing_for(relabel.translated(entry), dict.fromkeys(entry.keys, entry))
         if isinstance(entry, Marked) or not is_monai_class(kind):
             raise Unsupported("your own step, called once for each sample")
         if isinstance(entry, M.Compose):
@@ -159,6 +162,8 @@ class _Translator:
             raise Unsupported("it calls your own function")
         if (ours := _counterpart(kind)) is None:
             raise Unsupported("gpuload has no such transform")
+        if kind is M.ToTensord and not entry.converter.track_meta:
+            ours = conversions.ToTensord
         require_untouched(entry)
         keys = entry.keys if isinstance(entry, M.MapTransform) else (None,)
         self._require_usual_input(entry, keys)
