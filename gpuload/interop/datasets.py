@@ -12,8 +12,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from gpuload.interop.adapters import adapters
-from gpuload.interop.origins import Unsupported
 from gpuload.interop.protocol import Contents
+from gpuload.interop.refusals import Unsupported
 
 _ITEM_ACCESS = ("__getitem__", "__getitems__", "__len__")
 

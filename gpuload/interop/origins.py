@@ -10,14 +10,6 @@ from gpuload.primitives.items import Key
 T = TypeVar("T")
 
 
-class Unsupported(Exception):
-    """Something cannot be taken over faithfully. The message tells the user why."""
-
-
-class Uncacheable(Unsupported):
-    """A dataset that gpuload knows, and that cache=True would not help with."""
-
-
 def standing_for(step: T, originals: Mapping[Key, Any]) -> T:
     """Notes an original for each key that a step acts on. A step without keys has the one key None."""
     object.__setattr__(step, "originals", originals)

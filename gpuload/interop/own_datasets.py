@@ -14,9 +14,9 @@ import torch
 from gpuload.cache.fingerprint import digest
 from gpuload.interop.adapters import adapter_for, holds_random_steps
 from gpuload.interop.datasets import datasets_in
-from gpuload.interop.origins import Unsupported
 from gpuload.interop.protocol import Contents, leaves_of
 from gpuload.interop.recipes import translation_of
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.items import Key, unpacked
 
 # A flip with probability 0.1 shows in 64 pairs of reads all but three times in a million.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuload.interop.adapters import adapter_for, adopt
-from gpuload.interop.monai.keyed import AsTuple, merged
+from gpuload.interop.array_recipes import AsTuple, merged
 from gpuload.interop.protocol import Adapter, Contents, leaves_of
 from gpuload.primitives.items import Key, detached, packed
 from gpuload.transforms.compose import Compose

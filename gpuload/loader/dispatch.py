@@ -22,10 +22,10 @@ from gpuload.core.sizes import Budget
 from gpuload.interop.adapters import adapter_for, adapters, batch_form, holds_random_steps
 from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.datasets import contents_of, reads_items_as
-from gpuload.interop.origins import Uncacheable, Unsupported
 from gpuload.interop.own_datasets import require_repeatable, up_to_transform
 from gpuload.interop.protocol import Adapter, Contents
 from gpuload.interop.recipes import translation_of
+from gpuload.interop.refusals import Uncacheable, Unsupported
 from gpuload.interop.watch import FileWatch
 from gpuload.loader.cached_items import Items, ItemsFetcher
 from gpuload.loader.collate import collate_tagged, list_data_collate

@@ -8,7 +8,7 @@ from gpuload.core.draws import derive
 from gpuload.core.sizes import Budget, Size
 from gpuload.datasets.dataset import Folder
 from gpuload.interop.nnunet import unknown_version
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.refusals import Unsupported
 from gpuload.transforms.direct import torch_seed
 
 # The attribute of a trainer in which the command leaves its options for `loaders`.

@@ -21,10 +21,10 @@ from gpuload.core.errors import DamagedFileError, DataError
 from gpuload.core.options import Options
 from gpuload.interop.adapters import adapter_for, holds_random_steps
 from gpuload.interop.datasets import contents_of
-from gpuload.interop.origins import Unsupported
 from gpuload.interop.own_datasets import up_to_transform
 from gpuload.interop.protocol import Contents
 from gpuload.interop.recipes import item_as_before, translation_of
+from gpuload.interop.refusals import Unsupported
 from gpuload.loader.indexing import CachedItems, cache_of
 from gpuload.loader.loader import DataLoader
 from gpuload.loader.rebuilt import unwrapped

@@ -13,8 +13,9 @@ from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.monai import datasets, translate
 from gpuload.interop.monai.arguments import makes_list, places_of_arguments
 from gpuload.interop.monai.meta_tensors import MetaTensors, as_tagged, geometry_of
-from gpuload.interop.origins import Unsupported, originals_of
+from gpuload.interop.origins import originals_of
 from gpuload.interop.protocol import Adapter, Contents, Place
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.history import Meta
 from gpuload.primitives.items import unpacked
 from gpuload.primitives.steps import Placed

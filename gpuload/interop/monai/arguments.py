@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gpuload.interop.monai.readers import ScriptReaders
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.refusals import Unsupported
 
 # Arguments that MONAI keeps under another name.
 _STORED_AS = {

@@ -18,8 +18,8 @@ from gpuload.cache.fingerprint import digest
 from gpuload.interop.datasets import reads_items_as
 from gpuload.interop.monai.patches import PatchStream
 from gpuload.interop.monai.translate import cached_by_monai, entries_of
-from gpuload.interop.origins import Uncacheable, Unsupported
 from gpuload.interop.protocol import Contents, Place
+from gpuload.interop.refusals import Uncacheable, Unsupported
 
 _ITEM_ACCESS = ("_transform", "_load_cache_item", "_pre_transform", "_post_transform", "_cachecheck")
 

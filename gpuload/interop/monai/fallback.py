@@ -12,8 +12,8 @@ import monai.transforms as M
 
 from gpuload.core.draws import Draws, derive
 from gpuload.core.errors import DataError
+from gpuload.interop.array_recipes import KeyedStep
 from gpuload.interop.monai.arguments import is_monai_class
-from gpuload.interop.monai.keyed import KeyedStep
 from gpuload.interop.monai.meta_tensors import MetaTensors, from_meta_tensors
 from gpuload.interop.monai.operations import LAMBDAS
 from gpuload.interop.protocol import leaves_of

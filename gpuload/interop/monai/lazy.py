@@ -18,7 +18,7 @@ import torch
 from monai.transforms.traits import LazyTrait, RandomizableTrait
 
 from gpuload.core.dtypes import as_dtype
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.items import Key, column
 from gpuload.primitives.program import Program
 from gpuload.primitives.reduce import assert_finite

@@ -18,7 +18,7 @@ from gpuload.core.dtypes import as_dtype
 from gpuload.core.errors import DamagedFileError, DataError, SetupError
 from gpuload.core.image import StoredImage
 from gpuload.interop.monai import decoding
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.refusals import Unsupported
 from gpuload.io import nifti, pictures
 from gpuload.io.faults import faults_of
 from gpuload.io.formats import format_of, image_suffix, is_dicom_file

@@ -10,7 +10,7 @@ from monai.utils import look_up_option
 
 from gpuload import transforms as T
 from gpuload.interop.monai.arguments import arguments_of, require_untouched
-from gpuload.interop.origins import Unsupported
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.channels import agreed
 from gpuload.primitives.items import Key
 from gpuload.primitives.trace import Trace

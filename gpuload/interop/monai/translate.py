@@ -23,7 +23,8 @@ from gpuload.interop.monai.arguments import (
 )
 from gpuload.interop.monai.fallback import Fallback
 from gpuload.interop.monai.meta_tensors import MetaTensors
-from gpuload.interop.origins import Unsupported, originals_of, standing_for
+from gpuload.interop.origins import originals_of, standing_for
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.items import Key, is_image
 from gpuload.transforms.base import DictForm, Transform
 from gpuload.transforms.own import Marked, OwnStep, marks_of

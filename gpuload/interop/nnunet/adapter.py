@@ -11,8 +11,8 @@ from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from gpuload.interop.batch_form import BatchForm
 from gpuload.interop.nnunet.cases import CASE, LoadCase, case_files, reads_stock_files
 from gpuload.interop.nnunet.steps import translated_recipe
-from gpuload.interop.origins import Unsupported
 from gpuload.interop.protocol import Adapter, Contents
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.items import Key, Known
 from gpuload.primitives.steps import Placed
 from gpuload.transforms.compose import Compose

@@ -16,8 +16,8 @@ from torchio.data.io import read_image
 from torchio.transforms.augmentation import RandomTransform
 
 from gpuload.interop.datasets import reads_items_as
-from gpuload.interop.origins import Uncacheable
 from gpuload.interop.protocol import Adapter, Contents, Place
+from gpuload.interop.refusals import Uncacheable
 from gpuload.interop.torchio import patches
 from gpuload.interop.torchio.batches import SubjectBatches, stack_subjects
 from gpuload.interop.torchio.queue import PatchLists, PatchQueue

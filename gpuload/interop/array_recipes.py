@@ -11,7 +11,8 @@ from typing import Any
 
 from gpuload import transforms as T
 from gpuload.cache.fingerprint import digest
-from gpuload.interop.origins import Unsupported, originals_of, standing_for
+from gpuload.interop.origins import originals_of, standing_for
+from gpuload.interop.refusals import Unsupported
 from gpuload.primitives.items import Key
 from gpuload.primitives.trace import Trace
 from gpuload.transforms.base import ArrayTransform, Transform
