@@ -29,6 +29,7 @@ _WITH_AND_WITHOUT_GPU = (
     "tests/loader/",
     "tests/interop/monai/",
     "tests/profiling/",
+    "tests/tools/test_verify.py",
     "tests/test_docs.py::test_examples",
 )
 # A test with these words in it gains nothing by that: it names its device, or works in other processes.

@@ -1,7 +1,6 @@
 """MONAI's loaders and datasets under `wrap`."""
 
 import json
-import os
 import pickle
 import random
 
@@ -15,6 +14,7 @@ from torch.utils import data as torch_data
 
 import gpuload
 from gpuload.loader import dispatch
+from tests.loader.wrapping import Counted, augmented, is_translated, on_cpu
 from tests.support import assert_identical, numpy, save_nifti, volume, write_scans
 from tests.wrapping import BOTH, assert_alike, form_of, head, ids_of
 
@@ -26,18 +26,6 @@ def files(tmp_path_factory):
 
 def fixed():
     return M.Compose([*head(), M.CenterSpatialCropd(BOTH, 12), M.RandFlipd(BOTH, 1.0, 1)])
-
-
-def augmented(*more):
-    return M.Compose([*head(), M.RandCropByPosNegLabeld(BOTH, "label", 8, num_samples=2), *more])
-
-
-def on_cpu(loader, **options):
-    return gpuload.wrap(loader, output_device="cpu", **options)
-
-
-def is_translated(loader):
-    return "prefetch" not in str(loader.plan)
 
 
 class Renamed(D.CacheDataset):
@@ -214,14 +202,6 @@ def test_a_filled_cache_is_the_source_and_is_left_alone(tmp_path, caplog):
     assert caplog.text.count("cache_rate=0") == 1
 
 
-@pytest.mark.parametrize("cached", [1, 5], ids=["no channel axis yet", "after the head"])
-def test_a_step_right_after_a_filled_cache_gets_metatensors(files, cached):
-    steps = head()
-    recipe = M.Compose([*steps[:cached], Counted("image").__call__, *steps[cached:]])
-    loader = D.DataLoader(D.CacheDataset(files, recipe, progress=False))
-    assert_alike(list(on_cpu(loader)), list(loader))
-
-
 def test_wrapping_twice(files):
     wrapped = gpuload.wrap(D.DataLoader(D.Dataset(files, fixed())), vram_budget="1GB")
     assert gpuload.wrap(wrapped) is gpuload.wrap(wrapped, vram_budget="1GB") is wrapped
@@ -242,114 +222,6 @@ def test_later_changes_to_the_dataset_are_followed(files):
     assert_alike(list(wrapped), list(loader))
     dataset.transform.transforms[-1].prob = 0.0
     assert_alike(list(wrapped), list(loader))
-
-
-class Counted(M.MapTransform):
-    """Adds 1, and notes what it was given."""
-
-    def __init__(self, keys):
-        super().__init__(keys)
-        self.given = []
-
-    def __call__(self, data):
-        image = data["image"]
-        self.given.append((type(image), image.device.type, tuple(image.shape), image.meta["filename_or_obj"]))
-        return {**data, "image": image + 1}
-
-
-@pytest.mark.parametrize(
-    ("dataset", "mark", "calls"),
-    [
-        (D.Dataset, lambda step: step, 10),
-        (D.Dataset, gpuload.deterministic, 5),
-        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step, 10),
-        (lambda *given: D.CacheDataset(*given, runtime_cache=True), lambda step: step, 5),
-        (lambda *given: D.CacheDataset(*given, cache_rate=0), lambda step: step.__call__, 10),
-    ],
-    ids=["plain dataset", "marked", "cache_rate=0", "caching dataset", "bare function"],
-)
-def test_an_unknown_step_is_cached_only_where_that_is_safe(files, caplog, dataset, mark, calls, device):
-    step = Counted("image")
-    loader = D.DataLoader(dataset(files, M.Compose([*head(), mark(step), M.RandFlipd(BOTH, 1.0, 0)])))
-    wrapped = on_cpu(loader, host_budget="1GB", device=device)
-    ours = [list(wrapped) for _ in range(2)]
-    assert len(step.given) == calls
-    assert len(wrapped.plan.fallbacks) == 1
-    assert ("gpuload.deterministic" in caplog.text) == (calls == 10)
-    seen, step.given = set(step.given), []
-    assert_alike(ours[1], list(loader))
-    assert seen == set(step.given)
-
-
-def test_a_step_gets_numpy_and_plain_tensors_where_it_did(files):
-    def types(data):
-        return {**data, "types": f"{type(data['image'])} {type(data['label'])}"}
-
-    recipe = M.Compose([*head(), M.EnsureTyped("image", "numpy"), M.EnsureTyped("label", track_meta=False), types])
-    loader = D.DataLoader(D.Dataset(files, recipe))
-    assert_alike(list(on_cpu(loader)), list(loader))
-
-
-def test_geometry_that_a_step_changes_or_drops_goes_on_as_in_monai(files):
-    def stretch(data):
-        data["image"].affine = data["image"].affine @ torch.diag(torch.tensor([2.0, 1, 1, 1]).double())
-        return {**data, "label": data["label"].numpy()}
-
-    steps = head()
-    loader = D.DataLoader(D.Dataset(files, M.Compose([*steps[:2], stretch, steps[2], M.Spacingd(BOTH, 1.3)])))
-    with pytest.warns(UserWarning):
-        assert_alike(list(on_cpu(loader)), list(loader))
-
-
-@pytest.mark.parametrize("shape", [(7, 8, 9), (7, 8, 9, 2)])
-def test_another_reader_runs_as_it_is_and_is_cached(tmp_path, shape):
-    files = [{"image": save_nifti(tmp_path / "scan.nii", volume(shape), np.diag([-2.0, 1, 3, 1]))}]
-    files += [{"image": save_nifti(tmp_path / f"{index}.nii", volume(shape, index))} for index in (1, 2)]
-    steps = [M.LoadImaged("image", as_closest_canonical=True), M.EnsureChannelFirstd("image"), M.Spacingd("image", 1.7)]
-    loader = D.DataLoader(D.Dataset(files, M.Compose(steps)))
-    wrapped = on_cpu(loader, cache_dir=tmp_path / "cache")
-    assert_alike(list(wrapped), list(loader))
-    assert [fallback.split(":")[0] for fallback in wrapped.plan.fallbacks] == ["LoadImaged"]
-    assert wrapped.cache.stats().disk_items == 3
-    again = on_cpu(loader, cache_dir=tmp_path / "cache")
-    assert_alike(list(again), list(loader))
-    assert again.cache.stats().decoded == 1  # to check that the step still gives the same
-
-
-def test_dicom_is_what_monais_reader_gives(shared):
-    recipe = M.Compose([M.LoadImaged("image"), M.EnsureChannelFirstd("image"), M.ScaleIntensityd("image")])
-    loader = D.DataLoader(D.Dataset([{"image": str(shared / "data/dicom/CT_small.dcm")}], recipe))
-    assert_alike(list(on_cpu(loader)), list(loader))
-
-
-def opaque(data):
-    """No compiler can read this."""
-    return {**data, "process": os.getpid()}
-
-
-@pytest.mark.parametrize(
-    ("steps", "options", "loader_options", "keeps"),
-    [
-        ([opaque], {}, {"num_workers": 1}, True),
-        ([opaque], {}, {}, False),
-        ([opaque], {"cache": True}, {"num_workers": 1}, False),
-        ([gpuload.deterministic(opaque)], {}, {"num_workers": 1}, False),
-        ([], {"transform": opaque}, {"num_workers": 1}, False),
-        ([], {}, {"num_workers": 1, "collate_fn": lambda items: D.list_data_collate(items)}, True),
-    ],
-    ids=["in every epoch", "no workers", "cache=True", "cached", "a further step", "collate_fn"],
-)
-def test_workers_are_kept_for_python_that_runs_in_every_epoch(files, caplog, steps, options, loader_options, keeps):
-    loader = D.DataLoader(D.Dataset(files, M.Compose([*head(), *steps])), **loader_options)
-    wrapped = on_cpu(loader, **options)
-    assert ("in 1 worker" in str(wrapped.plan)) == keeps == ("cache=True" in caplog.text)
-    assert_alike([batch["image"] for batch in wrapped], [batch["image"] for batch in loader])
-
-
-def test_workers_are_kept_for_a_marked_step_if_nothing_is_cached(files):
-    dataset = D.CacheDataset(files, M.Compose([*head(), gpuload.deterministic(opaque)]), cache_rate=0)
-    assert not is_translated(gpuload.wrap(D.DataLoader(dataset, num_workers=1)))
-    assert is_translated(gpuload.wrap(D.DataLoader(dataset, num_workers=1), host_budget="1GB"))
 
 
 def test_a_random_dataset_inside_another_is_not_frozen(files):
@@ -374,15 +246,6 @@ def test_unequal_affines_run_as_before_with_one_warning(tmp_path):
     with pytest.warns(UserWarning, match="grids") as caught:
         assert len(list(gpuload.wrap(D.DataLoader(D.Dataset(files, recipe))))) == 2
     assert len(caught) == 1
-
-
-def test_an_error_in_a_step_arrives_with_the_file(files):
-    def fail(data):
-        raise KeyError("no such organ")
-
-    with pytest.raises(KeyError, match="no such organ") as caught:
-        list(gpuload.wrap(D.DataLoader(D.Dataset(files, M.Compose([*head(), fail])))))
-    assert "image_0.nii.gz" in str(caught.value.__notes__)
 
 
 def test_gpuloads_datasets_take_monais_transforms(files):
@@ -446,24 +309,6 @@ def test_a_replaced_inner_transform_is_noticed(files):
     assert_alike(list(wrapped), list(loader))
 
 
-def test_verify_takes_nan_in_both_for_equal(files):
-    recipe = M.Compose([*head(), M.Lambdad("label", lambda label: label / label)])
-    assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["label"][:2] == (0, 0)
-
-
-def test_verify(files):
-    found = gpuload.verify(D.DataLoader(D.Dataset(files, augmented(M.ScaleIntensityd("image")))), samples=2)
-    assert (found.samples, found.left_out) == ([0, 4], ["RandCropByPosNegLabeld"])
-    assert found.largest_difference < 1e-5
-    assert found.monai_seconds > 0 < found.gpuload_seconds
-    assert "MONAI" in str(found)
-    drifting = iter(range(1000))
-    recipe = M.Compose([*head(), M.Lambdad("image", lambda image: image + next(drifting))])
-    assert gpuload.verify(D.DataLoader(D.Dataset(files, recipe))).differences["image"].share == 1
-    with pytest.raises(ValueError, match="nothing to compare"):
-        gpuload.verify(D.DataLoader(torch_data.TensorDataset(torch.ones(2))))
-
-
 @pytest.mark.parametrize("column", [list, np.array, torch.tensor])
 def test_labels_and_lists_that_change_in_place_are_followed(files, column):
     dataset = D.ImageDataset([item["image"] for item in files], labels=column(list(range(len(files)))))
@@ -484,24 +329,6 @@ def test_a_dict_of_the_list_that_changes_in_place_is_followed(files):
     loader.dataset.data[0]["image"] = files[3]["image"]
     loader.dataset.data[0]["label"] = files[3]["label"]
     assert_alike(list(wrapped), list(loader))
-
-
-def test_verify_looks_into_a_nested_recipe(files):
-    found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([augmented()]))), samples=1)
-    assert (found.left_out, list(found.differences)) == (["RandCropByPosNegLabeld"], list(BOTH))
-
-
-def test_verify_follows_the_draws_and_gives_labels_a_dice(files):
-    def shifted(label):
-        calls.append(None)
-        return label.roll(len(calls) % 2, 1)
-
-    calls = []
-    slices = [M.RandSpatialCropd(BOTH, (20, 18, 1)), M.SqueezeDimd(BOTH, 3)]
-    found = gpuload.verify(D.DataLoader(D.Dataset(files, M.Compose([*head(), *slices]))))
-    assert found.largest_difference < 1e-5 and found.differences["label"].dice == 1 and "label: Dice 1.0" in str(found)
-    found = gpuload.verify(gpuload.DataLoader(gpuload.Dataset(files, [*head(), M.Lambdad("label", shifted)])), 1)
-    assert 0.7 < found.differences["label"].dice < 0.9
 
 
 def crops_of(images, count):
