@@ -46,7 +46,12 @@ STEPS = {
     "random crop": lambda: [M.RandSpatialCropd(BOTH, (8, 9, 10), random_center=False)],
     "choices": lambda: [M.OneOf([M.Flipd("image", i) for i in (0, 1)], (0, 1)), M.RandomOrder(M.Flipd("image", 2))],
     "nested": lambda: [M.Compose([M.Flipd(BOTH, 0), M.Compose([M.SpatialPadd(BOTH, 24)])])],
-    "fallbacks": lambda: [M.Lambdad("image", lambda x: 2 * x), M.Flipd(BOTH, 0), M.SpatialPadd(BOTH, 24, mode="mean")],
+    "fused": lambda: [M.Lambdad("image", lambda x: 2 * x), M.Flipd(BOTH, 0), M.SpatialPadd(BOTH, 24, mode="mean")],
+    "fallbacks": lambda: [
+        M.Lambdad("image", lambda x: x.cumsum(1)),
+        M.Flipd(BOTH, 0),
+        M.SpatialPadd(BOTH, 24, mode="mean", stat_length=2),
+    ],
 }
 
 

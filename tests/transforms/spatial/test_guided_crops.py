@@ -271,10 +271,10 @@ def test_image_and_label_must_share_a_grid(tmp_path, crop):
     def shifted(voxels):
         return files(tmp_path, label, OBLIQUE, OBLIQUE @ M.utils.create_translate(3, [0, voxels, 0]))
 
-    draws(loaded(crop), shifted(0.005), "cpu", 1)
+    draws(loaded(crop), shifted(0.05), "cpu", 1)
     with pytest.raises(
         gpuload.DataError, match=r"(?s)(mask.nii.gz.*scan|scan.nii.gz.*mask).nii.gz.*grids differ.*affine.*affine"
     ):
-        draws(loaded(crop), shifted(0.02), "cpu", 1)
+        draws(loaded(crop), shifted(0.2), "cpu", 1)
     with pytest.raises(gpuload.DataError, match=r"(?s)(?=.*\(7, 6, 11\))(?=.*\(7, 6, 10\))"):
         draws(loaded(crop), files(tmp_path, label[..., 1:]), "cpu", 1)
