@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gpuload.backend import get_device
+from gpuload.loader.dispatch import tell_once
 from tests.cuda_stand_in import kernels
 from tests.nvrtc import compile_errors
 
@@ -66,6 +67,12 @@ def _seeded():
     torch.manual_seed(0)
     if (transforms := sys.modules.get("monai.transforms")) is not None:
         transforms.Randomizable.R.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_told_yet():
+    """Some log lines come once in a process, and a test must see them whatever ran before it."""
+    tell_once.cache_clear()
 
 
 _CHECKS_WITH_NVRTC = not torch.cuda.is_available() and bool(importlib.util.find_spec("cuda") or os.environ.get("CI"))

@@ -113,14 +113,16 @@ def test_own_steps_of_the_head_are_printed_where_they_run(files):
 
 def test_the_plan_points_out_read_backs_own_steps_and_blended_labels(files):
     def mine(sample):
-        return sample
+        return sample | {"image": sample["image"].cumsum(1)}
 
     assert (
         "read back"
         in str(loader_of(files, [T.RandFlipd(BOTH), T.CropForegroundd(BOTH, "image")]).plan).split("tail")[1]
     )
     plan = loader_of(files, [mine, crop()]).plan
-    assert plan.fallbacks == ["mine: your own step, called once for each sample"] and plan.launches is None
+    [fallback] = plan.fallbacks
+    assert fallback.startswith("mine: your own step, called once for each sample") and "cumsum" in fallback
+    assert plan.launches is None
     assert "mine ends caching" in str(plan)
     blending = loader_of(files, [T.RandAffined(BOTH, prob=1, mode="bilinear")]).plan
     assert blending.remarks == ["RandAffined: mode='bilinear' blends the classes of 'label'"]
