@@ -1,7 +1,6 @@
 """What a loader does about errors, bad data and bad arguments."""
 
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +11,6 @@ import gpuload
 from gpuload import transforms as T
 from tests.loader.numbered import numbered
 from tests.support import assert_identical, save_nifti, scan_recipe, write_scans
-
-
-@pytest.fixture
-def workers_alive():
-    """Those that this test started, after up to `patience` seconds for them to end."""
-    earlier = set(threading.enumerate())
-
-    def alive(patience=120):
-        ours = [
-            t for t in set(threading.enumerate()) - earlier if t.name.startswith(("gpuload-worker", "gpuload-fill"))
-        ]
-        deadline = time.monotonic() + patience
-        for thread in ours:
-            thread.join(max(0, deadline - time.monotonic()))
-        return [thread for thread in ours if thread.is_alive()]
-
-    return alive
 
 
 class Peculiar(Exception):

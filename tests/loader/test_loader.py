@@ -3,7 +3,6 @@
 import collections
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -23,23 +22,6 @@ from tests.support import assert_identical, assert_same, numpy, save_nifti, scan
 
 def ids(loader):
     return [batch["id"].tolist() for batch in loader]
-
-
-@pytest.fixture
-def workers_alive():
-    """Those that this test started, after up to `patience` seconds for them to end."""
-    earlier = set(threading.enumerate())
-
-    def alive(patience=120):
-        ours = [
-            t for t in set(threading.enumerate()) - earlier if t.name.startswith(("gpuload-worker", "gpuload-fill"))
-        ]
-        deadline = time.monotonic() + patience
-        for thread in ours:
-            thread.join(max(0, deadline - time.monotonic()))
-        return [thread for thread in ours if thread.is_alive()]
-
-    return alive
 
 
 @pytest.mark.parametrize(
