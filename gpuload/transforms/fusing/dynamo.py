@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -137,6 +138,14 @@ def _require_own_globals(calls: Sequence[Call], guards: Sequence[str] = ()) -> N
         is_watched = any(f"G['{alias}']" in name for name in guards)
         if module not in sys.modules or (is_watched and vars(globals()[alias]) is not own):
             raise Refused("has globals that are not those of a module")
+
+
+def _require_private(inputs: Sequence[Any]) -> None:
+    """Refuses arrays in memory that processes share, since even workers that persist see a change in those."""
+    addresses = [value.data_ptr() for value in inputs if type(value) is torch.Tensor]
+    for start, end in re.findall(r"^(\w+)-(\w+) ...s", Path("/proc/self/maps").read_text("latin-1"), re.MULTILINE):
+        if any(int(start, 16) <= address < int(end, 16) for address in addresses):
+            raise Refused("uses a tensor in shared memory")
 
 
 def _in_aten(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -268,4 +277,5 @@ class Reader:
         if random.getstate() != before:  # Dynamo leaves some draws out of the graph, and makes them before it
             random.setstate(before)
             raise Refused("draws random numbers, with Python's random")
+        _require_private(match.inputs)
         return match

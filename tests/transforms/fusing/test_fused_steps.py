@@ -167,9 +167,10 @@ def test_a_function_that_remembers_its_results_keeps_giving_them():
         now["gain"] += 1
 
 
-def test_a_tensor_in_shared_memory_reaches_workers_that_persist():
-    gain = torch.ones(1).share_memory_()
-    dataset = monai.data.Dataset([torch.ones(1, 4, 5)], M.Lambda(lambda x: x * gain))
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy], ids=["tensor", "array"])
+def test_a_tensor_in_shared_memory_reaches_workers_that_persist(view):
+    gain = view(torch.ones(1).share_memory_())
+    dataset = monai.data.Dataset([torch.ones(1, 4, 5)], M.Lambda(lambda x: x * gain[0]))
     loader = gpuload.wrap(monai.data.DataLoader(dataset, num_workers=1, persistent_workers=True), device="cpu")
     for expected in (1, 2):
         assert [float(batch.mean()) for batch in loader] == [expected]
